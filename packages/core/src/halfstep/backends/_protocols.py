@@ -1,0 +1,145 @@
+"""What a backend provides. Core owns the order of a step; these are its operations."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep._precision import Precision
+
+ReduceOp = Literal["sum", "mean", "min", "max"]
+T = TypeVar("T")
+
+
+@runtime_checkable
+class Scaler(Protocol):
+    """Loss scaling, with the methods of `torch.amp.GradScaler`."""
+
+    def scale(self, outputs: T) -> T: ...
+    def unscale_(self, optimizer: Optimizer) -> None: ...
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any: ...
+    def update(self, new_scale: float | Tensor | None = None) -> None: ...
+    def get_scale(self) -> float: ...
+    def is_enabled(self) -> bool: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
+
+    def advance(self, overflowed: bool) -> None:
+        """Like `update`, for a caller that checked the gradients itself."""
+
+
+@runtime_checkable
+class Collectives(Protocol):
+    """The primitives between ranks. All ranks pass equal shapes, and inputs are not changed."""
+
+    rank: int
+    local_rank: int
+    world_size: int
+
+    def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor: ...
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, stacked along a new first dimension."""
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor: ...
+    def barrier(self) -> None: ...
+
+    def close(self) -> None:
+        """Leave the job. A process group that someone else opened stays open."""
+
+
+class GradientSlot(Protocol):
+    """Where a gradient accumulates. A parameter is one."""
+
+    @property
+    def grad(self) -> Tensor | None: ...
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None: ...
+    def register_hook(self, hook: Callable[[Tensor], Tensor]) -> Any: ...
+
+
+class Reducer(Protocol):
+    """Averages one model's gradients over the ranks. Until it is asked to, they stay local."""
+
+    def overlap(self, alone: bool) -> AbstractContextManager[None]:
+        """Surrounds a window's last backward, and may reduce while that runs.
+
+        `alone` says that no other model's reducer is communicating at the same time.
+        """
+
+    def reduce(self) -> None:
+        """Do whatever is still owed, so that each `.grad` holds the mean over the ranks."""
+
+    def hidden_slots(self) -> Mapping[nn.Parameter, GradientSlot]:
+        """Where local gradients wait, for parameters that do not keep them in `.grad`."""
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """One kind of hardware at one precision. Subclass `EagerBackend` to get the defaults."""
+
+    name: str
+    precision: Precision
+    device: torch.device
+    collectives: Collectives
+    lazy: bool
+    """Whether work is queued until `flush`, so that reading a value cuts the graph."""
+
+    @classmethod
+    def unavailable(cls) -> str | None:
+        """Why this backend cannot run here, found without importing the vendor's library."""
+
+    @classmethod
+    def describe(cls) -> dict[str, str]:
+        """Hardware and library versions, for listings and bug reports."""
+
+    def caveat(self) -> str | None:
+        """A sentence if this precision is emulated or known to be slower here."""
+
+    def dry_run(self) -> bool:
+        """Whether values are placeholders, which must be neither judged nor saved."""
+
+    def autocast(self) -> AbstractContextManager[Any]: ...
+    def make_scaler(self, **settings: float) -> Scaler: ...
+
+    def place(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> nn.Module:
+        """Move the module and convert its layers, except those named. Names and ties survive."""
+
+    def distribute(
+        self, module: nn.Module, shard: Any = False, keep_fp32: Collection[str] = ()
+    ) -> Reducer:
+        """Make the ranks' copies equal, or shard them, in place."""
+
+    def tune(self, module: nn.Module, optimizer: Optimizer) -> None:
+        """Apply, in place, what needs a placed model and its optimizer together."""
+
+    def compile(self, module: nn.Module, **options: Any) -> Callable[..., Any]: ...
+
+    def checkpoint(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Run `function`, and recompute it during backward at the same precision."""
+
+    def transfer(self, tensor: Tensor) -> Tensor:
+        """Move one tensor of a batch to the device, keeping its dtype."""
+
+    def prefetch(self, batches: Iterator[T], move: Callable[[T], T]) -> Iterator[T]:
+        """Yield `move(batch)` for each batch, moving ahead of the loop where that helps."""
+
+    def flush(self, wait: bool = False) -> None:
+        """Submit queued work. With `wait`, also block until the device has done it."""
+
+    def compile_count(self) -> int | None:
+        """How many graphs the device has compiled, or None if it compiles none."""
+
+    def peak_memory(self) -> int | None:
+        """The most bytes that the device has held, or None if it keeps no such count."""
+
+    def seed(self, seed: int) -> None:
+        """Seed the device's own generator."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's device generator and fp8 scales, as CPU tensors and plain values."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...

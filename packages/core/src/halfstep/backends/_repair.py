@@ -1,0 +1,62 @@
+"""The one repair for everything that replaces Parameter objects: a move, a conversion, sharding."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep._errors import HalfstepError
+
+
+class Repair:
+    """Notes a module's parameters by name. Make it before the change, and use it after."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._parameters = dict(module.named_parameters(remove_duplicate=False))
+        self._buffers = dict(module.named_buffers(remove_duplicate=False))
+
+    def restore_ties(self, module: nn.Module) -> dict[Tensor, Tensor]:
+        """Tie again what was tied, and return each old parameter's successor."""
+        parameters = dict(module.named_parameters(remove_duplicate=False))
+        if lost := [name for name in self._parameters if name not in parameters]:
+            raise HalfstepError(f"The backend must keep parameter names, but it lost {lost}.")
+        _tie(module, self._buffers, dict(module.named_buffers(remove_duplicate=False)))
+        return _tie(module, self._parameters, parameters)
+
+
+def rebind(optimizer: Optimizer, successors: Mapping[Tensor, Tensor]) -> None:
+    """Point the optimizer at the new parameters, and bring their state along."""
+    for group in optimizer.param_groups:
+        # In place, since LBFGS keeps its own reference to this list.
+        for index, old in enumerate(group["params"]):
+            new = group["params"][index] = successors.get(old, old)
+            if old in optimizer.state:
+                steps_on_device = bool(group.get("fused") or group.get("capturable"))
+                state = optimizer.state[new] = optimizer.state.pop(old)
+                for key, value in state.items():
+                    if isinstance(value, Tensor) and (key != "step" or steps_on_device):
+                        state[key] = _follow(value, new)
+
+
+def _tie(
+    module: nn.Module, before: Mapping[str, Tensor], after: Mapping[str, Tensor]
+) -> dict[Tensor, Tensor]:
+    successors: dict[Tensor, Tensor] = {}
+    for name, old in before.items():
+        if name in after and successors.setdefault(old, after[name]) is not after[name]:
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, successors[old])
+    return successors
+
+
+def _follow(state: Tensor, parameter: Tensor) -> Tensor:
+    if state.shape != parameter.shape:
+        return state.to(parameter.device)
+    if state.dtype == torch.float16:
+        state = state.to(parameter.dtype)
+    if hasattr(parameter, "device_mesh") and not hasattr(state, "device_mesh"):
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(state, parameter.device_mesh, parameter.placements)  # type: ignore[attr-defined]
+    return state.to(parameter.device)

@@ -1,0 +1,1 @@
+"""halfstep's fp8 backend, on torchao or Transformer Engine."""

@@ -1,0 +1,1 @@
+"""halfstep's backend for AWS Trainium, on either Neuron stack."""

@@ -1,0 +1,1 @@
+"""halfstep's backend for TPUs and other devices of PyTorch/XLA."""
