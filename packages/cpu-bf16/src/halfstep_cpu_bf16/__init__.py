@@ -1,1 +1,5 @@
-"""halfstep's CPU backend: bf16 and fp16 near fp32 speed, even without native instructions."""
+"""halfstep's CPU backend."""
+
+from halfstep_cpu_bf16._backend import CpuBackend
+
+__all__ = ["CpuBackend"]
