@@ -1,0 +1,1 @@
+"""Finds where non-finite values begin, once skipped updates persist."""

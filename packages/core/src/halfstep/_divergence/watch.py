@@ -1,0 +1,122 @@
+"""Counts skipped updates. When they persist, it traces the next steps and raises."""
+
+import warnings
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import get_args
+
+from torch import Tensor, nn
+
+from halfstep._divergence.blame import Fault, blame
+from halfstep._divergence.error import Phase
+from halfstep._divergence.message import divergence_error
+from halfstep._divergence.trace import Trace
+from halfstep._ranks.operations import gather_objects
+from halfstep.backends._protocols import Backend
+
+SKIPS_BEFORE_WATCHING = 16
+HOPELESS_SKIPS = 4
+"""How many watched updates in a row must fail in a way that no lower loss scale can mend."""
+
+
+@dataclass
+class _Streak:
+    """One optimizer's skips since its last applied update."""
+
+    skips: int = 0
+    hopeless: int = 0
+    scales: deque[float] = field(default_factory=lambda: deque(maxlen=8))
+    faults: list[Fault] = field(default_factory=list)
+    """What this rank has seen since the optimizer's last window."""
+
+
+class Watch:
+    """Its state depends only on `record`'s arguments, so all ranks arm and raise together."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.active = False
+        self._backend = backend
+        self._models: list[tuple[nn.Module, bool]] = []
+        self._streaks: dict[Hashable, _Streak] = {}
+        self._trace = Trace()
+
+    def add_model(self, module: nn.Module, compiled: bool) -> None:
+        self._models.append((module, compiled))
+        if self.active:
+            self._set_active(False)
+            self._set_active(True)
+
+    def loss(self, loss: Tensor) -> None:
+        """Note the unscaled loss of a backward that is about to run."""
+        self._trace.loss(loss)
+
+    def record(self, key: Hashable, finite: bool, scale: float, at_floor: bool) -> None:
+        """Note how a window ended. `at_floor` says that backing off can help no more."""
+        if finite and not self._streaks:
+            return
+        streak = self._streaks.setdefault(key, _Streak())
+        if self.active:
+            faults = [fault for one in self._trace.take() if (fault := blame(one))]
+            for other in self._streaks.values():
+                other.faults += faults
+        faults, streak.faults = streak.faults, []
+        if finite:
+            del self._streaks[key]
+            if at_floor and streak.skips == SKIPS_BEFORE_WATCHING:
+                self._warn_if_only_compiled_code_failed()
+        else:
+            streak.skips += 1
+            streak.scales.append(float(scale))
+            if streak.skips > SKIPS_BEFORE_WATCHING:
+                self._judge(streak, faults, at_floor)
+        self._set_active(any(s.skips >= SKIPS_BEFORE_WATCHING for s in self._streaks.values()))
+
+    def _judge(self, streak: _Streak, faults: list[Fault], at_floor: bool) -> None:
+        own = min(faults, key=_phase_order, default=None)
+        everyone = gather_objects(self._backend.collectives, self._backend.device, own)
+        found = [(fault, rank) for rank, fault in enumerate(everyone) if fault is not None]
+        fault, rank = min(found, key=lambda pair: _phase_order(pair[0]), default=(None, 0))
+        # The loss scale enters only in backward.
+        hopeless = at_floor or (fault is not None and fault.phase != "backward")
+        streak.hopeless = streak.hopeless + 1 if hopeless else 0
+        if streak.hopeless >= HOPELESS_SKIPS:
+            self._streaks.clear()
+            self._set_active(False)
+            raise divergence_error(fault, rank, streak.skips, streak.scales, self._limits())
+
+    def _set_active(self, active: bool) -> None:
+        if active == self.active:
+            return
+        self.active = active
+        self._trace.close()
+        self._trace = Trace()
+        for module, compiled in self._models:
+            if active and not (compiled and self._backend.lazy):
+                self._trace.add(module)
+
+    def _limits(self) -> list[str]:
+        limits = []
+        if any(compiled for _, compiled in self._models):
+            limits.append(
+                "A compiled model on a lazy device cannot be traced, so a fault inside it shows as "
+                "one in the loss. Run with compile=False to get the module's name."
+                if self._backend.lazy
+                else "The compiled model ran eagerly while it was watched."
+            )
+        modules = (child for module, _ in self._models for child in module.modules())
+        if any(hasattr(m, "_orig_mod") or getattr(m, "_compiled_call_impl", None) for m in modules):
+            limits.append("Parts that you compiled yourself cannot be traced inside.")
+        return limits
+
+    def _warn_if_only_compiled_code_failed(self) -> None:
+        if not self._backend.lazy and any(compiled for _, compiled in self._models):
+            warnings.warn(
+                f"The compiled model skipped {SKIPS_BEFORE_WATCHING} updates in a row, and gave "
+                "finite gradients as soon as it ran eagerly. If this repeats, try compile=False.",
+                stacklevel=2,
+            )
+
+
+def _phase_order(fault: Fault) -> int:
+    return get_args(Phase).index(fault.phase)
