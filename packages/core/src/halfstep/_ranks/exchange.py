@@ -1,0 +1,75 @@
+"""Carries Python objects and tensors of any dtype, bit for bit, over a backend's primitives."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep._ranks.faults import PeerError
+from halfstep._tree import map_tensors
+from halfstep.backends._protocols import Collectives
+
+# Some devices move data by summing it in fp32, which only these dtypes survive.
+PORTABLE = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
+_FIRST_ROUND = 512
+"""Bytes. Most messages fit, with their length, and so need a single collective."""
+
+
+def exchange(collectives: Collectives, device: torch.device, operation: str, x: Any) -> list[Any]:
+    """Every rank's `x`, with its tensors on the CPU. What fails on one rank raises on all."""
+    if collectives.world_size == 1:
+        return [map_tensors(lambda tensor: tensor.detach().cpu(), x)]
+    try:
+        # A view would take its whole storage along.
+        message = pickle.dumps(
+            (operation, None, map_tensors(lambda tensor: tensor.detach().cpu().clone(), x))
+        )
+    except Exception as error:
+        message = pickle.dumps((operation, f"{type(error).__name__}: {error}", None))
+    try:
+        received = _gather_bytes(collectives, device, message)
+    except PeerError as error:
+        raise PeerError(str(error).replace("all_gather", operation)) from error.__cause__
+    operations, failures, values = zip(*map(pickle.loads, received), strict=True)
+    if len(set(operations)) > 1:
+        raise ValueError(f"The ranks are in different calls: {by_rank(operations)}.")
+    for rank, failure in enumerate(failures):
+        if failure:
+            raise TypeError(f"{operation} cannot pickle the value of rank {rank}. {failure}")
+    return list(values)
+
+
+def carry(primitive: Callable[[Tensor], Tensor], device: torch.device, tensor: Tensor) -> Tensor:
+    """Run `all_gather` or `broadcast` on a tensor of one dimension or more, losing no bit."""
+    if tensor.dtype in PORTABLE:
+        return primitive(tensor.to(device))
+    raw = tensor.cpu().contiguous().view(-1).view(torch.uint8)
+    result = primitive(raw.to(device)).cpu()
+    return result.view(tensor.dtype).view(*result.shape[:-1], *tensor.shape)
+
+
+def by_rank(descriptions: Sequence[object]) -> str:
+    """For example "a on ranks 0, 2; b on rank 1"."""
+    ranks: dict[str, list[str]] = {}
+    for rank, description in enumerate(descriptions):
+        ranks.setdefault(str(description), []).append(str(rank))
+    return "; ".join(
+        f"{text} on {'ranks' if len(group) > 1 else 'rank'} {', '.join(group)}"
+        for text, group in ranks.items()
+    )
+
+
+def _gather_bytes(collectives: Collectives, device: torch.device, message: bytes) -> list[bytes]:
+    def gather_padded(data: bytes, size: int) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
+        return [row.tobytes() for row in collectives.all_gather(mine.to(device)).cpu().numpy()]
+
+    framed = len(message).to_bytes(8, "little") + message
+    rows = gather_padded(framed[:_FIRST_ROUND], _FIRST_ROUND)
+    ends = [8 + int.from_bytes(row[:8], "little") for row in rows]
+    if max(ends) > _FIRST_ROUND:
+        # Few distinct sizes, as a lazy device compiles a graph for each.
+        rows = gather_padded(framed, 1 << (max(ends) - 1).bit_length())
+    return [row[8:end] for row, end in zip(rows, ends, strict=True)]

@@ -1,0 +1,243 @@
+"""Runs a function on several ranks of this host, for notebooks and tests."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from halfstep._errors import HalfstepError
+from halfstep._ranks import group
+from halfstep._ranks.reports import read_reports, write_report
+from halfstep._ranks.threads import THREAD_VARIABLES, core_share
+from halfstep._tree import map_tensors
+
+T = TypeVar("T")
+
+_LOOPBACK = "127.0.0.1"
+_GRACE_SECONDS = 0.5
+"""After a failure, how long the other ranks get to end: before SIGTERM, and before SIGKILL."""
+
+
+def launch(
+    fn: Callable[..., T],
+    nprocs: int,
+    args: Iterable[Any] = (),
+    *,
+    start_method: Literal["forkserver", "spawn"] = "forkserver",
+) -> list[T]:
+    """Call `fn(*args)` in each of `nprocs` new processes, and return the results by rank.
+
+    A `Runtime` made inside `fn` joins the other ranks. The first error ends them all and is raised
+    here. Ranks fork from a clean server that has imported torch; with `"spawn"` each imports it
+    anew, and so sees the variables that torch reads only at import.
+    """
+    if not isinstance(nprocs, int) or nprocs < 1:
+        raise ValueError(f"nprocs must be a whole number of at least 1, not {nprocs!r}.")
+    if start_method not in ("forkserver", "spawn"):
+        raise ValueError(
+            f"start_method must be 'forkserver' or 'spawn', not {start_method!r}. "
+            "A plain fork breaks once this process has run backward or used a device."
+        )
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, not a {type(fn).__name__}.")
+    call = _pickle_call(fn, tuple(args))
+    if start_method == "forkserver":
+        # Making an optimizer imports dynamo, which takes as long as torch itself.
+        multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])
+    with tempfile.TemporaryDirectory(prefix="halfstep-") as name:
+        folder = Path(name)
+        (folder / "call").write_bytes(call)
+        store = _serve_store()
+        job = _Job(
+            folder,
+            _environment(nprocs, store.port),
+            torch.get_num_threads() if nprocs == 1 else _thread_count(nprocs),
+            multiprocessing.get_start_method(allow_none=True),
+            (_Inherited(1), _Inherited(2)),
+        )
+        _supervise(job, nprocs, start_method)
+        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(nprocs)]
+
+
+class _Inherited(NamedTuple):
+    """Unpickles by pointing the rank's descriptor at the caller's, rather than the server's."""
+
+    descriptor: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from multiprocessing.reduction import DupFd
+
+        return _redirect, (DupFd(self.descriptor), self.descriptor)
+
+
+def _redirect(duplicate: Any, descriptor: int) -> None:
+    os.dup2(duplicate.detach(), descriptor)
+
+
+class _Job(NamedTuple):
+    folder: Path
+    environment: dict[str, str]
+    threads: int
+    worker_start_method: str | None
+    outputs: tuple[_Inherited, ...]
+
+
+def _serve_store() -> dist.TCPStore:
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def _environment(nprocs: int, port: int) -> dict[str, str]:
+    return {
+        **os.environ,
+        "WORLD_SIZE": str(nprocs),
+        "LOCAL_WORLD_SIZE": str(nprocs),
+        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+
+
+def _thread_count(nprocs: int) -> int:
+    chosen = (os.environ.get(name, "").partition(",")[0] for name in reversed(THREAD_VARIABLES))
+    return next((int(text) for text in chosen if text.isdigit()), 0) or core_share(nprocs)
+
+
+def _supervise(job: _Job, nprocs: int, start_method: str) -> None:
+    from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
+
+    with _main_module_hidden():
+        ranks = torch.multiprocessing.start_processes(
+            _run_rank, (job,), nprocs, join=False, start_method=start_method
+        )
+    try:
+        with contextlib.suppress(ProcessExitedException, ProcessRaisedException):
+            while not ranks.join(grace_period=_GRACE_SECONDS):
+                pass
+    finally:
+        for process in ranks.processes:
+            process.kill()
+            process.join()
+    codes = [process.exitcode for process in ranks.processes]
+    if any(codes) or len(list(job.folder.glob("*.result"))) < nprocs:
+        _raise_first_failure(job.folder, codes)
+
+
+def _raise_first_failure(folder: Path, codes: list[int]) -> NoReturn:
+    reports = read_reports(folder)
+    silent = [rank for rank in range(len(codes)) if not any(folder.glob(f"{rank}.re*"))]
+    # SIGTERM is how the other ranks were stopped, so it is the last thing to blame.
+    died = [rank for rank in silent if codes[rank] != -signal.SIGTERM]
+    if not reports or (reports[0].secondary and died):
+        rank = (died or silent or [codes.index(max(codes, key=abs))])[0]
+        code = codes[rank]
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        raise HalfstepError(f"Rank {rank} {how} before it had finished.")
+    first = reports[0]
+    origin = HalfstepError(f"Rank {first.rank} failed first.\n\n{first.traceback}")
+    try:
+        error = pickle.loads(first.pickled_error)
+    except Exception:
+        raise origin from None
+    raise error from origin
+
+
+def _run_rank(rank: int, job: _Job) -> None:
+    import cloudpickle
+
+    try:
+        _become_rank(rank, job)
+        result = pickle.loads((job.folder / "call").read_bytes())()
+        result = map_tensors(lambda tensor: tensor.detach().cpu(), result)
+        (job.folder / f"{rank}.result").write_bytes(cloudpickle.dumps(result))
+    except BaseException as error:
+        pickled = b""
+        # A rank's SystemExit must not end the caller.
+        if isinstance(error, Exception):
+            with contextlib.suppress(Exception):
+                pickled = cloudpickle.dumps(error)
+        write_report(job.folder, rank, error, pickled)
+        sys.exit(1)
+    group.close()
+
+
+def _become_rank(rank: int, job: _Job) -> None:
+    """Shed what came from the fork server, which may have started long ago."""
+    import numpy
+
+    os.environ.clear()
+    os.environ.update(job.environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    torch.set_num_threads(job.threads)
+    torch.default_generator.seed()
+    numpy.random.seed()
+    multiprocessing.set_start_method(job.worker_start_method, force=True)
+    threading.Thread(target=_exit_with_caller, daemon=True).start()
+
+
+def _exit_with_caller() -> None:
+    caller = multiprocessing.parent_process()
+    assert caller is not None
+    caller.join()
+    os._exit(1)
+
+
+@contextlib.contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """Otherwise each rank would run the caller's script again. `fn` brings what it needs of it."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def _pickle_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    import cloudpickle
+
+    call = functools.partial(fn, *args)
+    names = {getattr(part, "__module__", None) for part in (call.func, *call.args)}
+    names -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    modules = [sys.modules[n] for n in names if n and n in sys.modules and not _importable(n)]
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return cloudpickle.dumps(call)
+        except (TypeError, pickle.PicklingError) as error:
+            raise TypeError(
+                f"fn, its arguments and the globals that it uses must pickle: {error}. "
+                "Make such objects inside fn."
+            ) from error
+
+
+def _importable(name: str) -> bool:
+    """Whether a new process would find the module. It would not find one loaded by path."""
+    parts, path = name.split("."), None
+    for count in range(1, len(parts) + 1):
+        specs = (finder.find_spec(".".join(parts[:count]), path) for finder in sys.meta_path)
+        spec = next(filter(None, specs), None)
+        if spec is None:
+            return False
+        path = spec.submodule_search_locations or []
+    return True
