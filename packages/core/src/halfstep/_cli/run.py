@@ -87,5 +87,7 @@ def _show_first_failure(folder: Path, failures: dict[int, Any]) -> int:
         print(f"halfstep run: rank {rank} {how}.", file=sys.stderr)
         return 128 - code if code < 0 else code
     lines = map(printable, reports[0].traceback.splitlines())
-    print(f"\nhalfstep run: rank {reports[0].rank} failed first.", *lines, sep="\n", file=sys.stderr)
+    print(
+        f"\nhalfstep run: rank {reports[0].rank} failed first.", *lines, sep="\n", file=sys.stderr
+    )
     return 1

@@ -1,0 +1,1 @@
+"""Prepared loaders: sharding, metrics and exact resume."""

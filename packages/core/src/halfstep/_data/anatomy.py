@@ -1,0 +1,100 @@
+"""What a DataLoader is made of, as far as sharding and resuming need to know."""
+
+import copy
+from typing import Any
+
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+_STOCK_SAMPLERS = (
+    data.BatchSampler,
+    data.DistributedSampler,
+    data.RandomSampler,
+    data.SequentialSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    list,
+    range,
+)
+
+
+class Anatomy:
+    def __init__(self, loader: DataLoader[Any], world_size: int) -> None:
+        self.loader = loader
+        self.world_size = world_size
+        self.index_field = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self.samplers = _nested_samplers(getattr(loader, self.index_field))
+        self.iterable = isinstance(loader.dataset, data.IterableDataset)
+        self.streams = self.iterable or any(
+            getattr(type(loader), method) is not getattr(DataLoader, method)
+            for method in ("__iter__", "_get_iterator")
+        )
+        """Whether batches can be had only by iterating, rather than by their indices."""
+        self.stock = all(type(sampler) in _STOCK_SAMPLERS for sampler in self.samplers)
+        """Whether drawing indices early is known to change nothing."""
+        self.stateful = (
+            self.iterable
+            and not loader.num_workers
+            and all(hasattr(loader.dataset, name) for name in ("state_dict", "load_state_dict"))
+        )
+        self.orderers = [*self.samplers, *([loader.dataset] if self.streams else [])]
+        self.epoch_takers = [
+            part for part in (*self.samplers, loader.dataset) if hasattr(part, "set_epoch")
+        ]
+        self.splitter = self._find_splitter()
+        """The user's sampler or dataset that already gives each rank its own part, if any."""
+        self.splits = self.splitter is not None
+        self.batch_size: int | None = getattr(self.samplers[0], "batch_size", None)
+        if world_size > 1 and loader.num_workers and not loader.in_order:
+            raise ValueError(
+                "in_order=False cannot be sharded, as the ranks must agree on which batch is "
+                "which. Leave in_order at True."
+            )
+
+    def dataset_state(self) -> Any:
+        dataset: Any = self.loader.dataset
+        return copy.deepcopy(dataset.state_dict()) if self.stateful else None
+
+    def load_dataset_state(self, state: Any) -> None:
+        dataset: Any = self.loader.dataset
+        dataset.load_state_dict(copy.deepcopy(state))
+
+    def real_rows(self, round_index: int) -> tuple[int, list[int]] | None:
+        """Under a DistributedSampler, a round's batch size and each rank's rows before padding."""
+        size = self.batch_size or (1 if self.samplers[0] is self.splitter else None)
+        sampler: Any = self.splitter
+        if size is None or not isinstance(sampler, data.DistributedSampler):
+            return None
+        first, total = round_index * size, len(sampler.dataset)  # type: ignore[arg-type]
+        size = min(size, len(sampler) - first)
+        owned = (len(range(rank, total, self.world_size)) for rank in range(self.world_size))
+        return size, [max(0, min(size, count - first)) for count in owned]
+
+    def _find_splitter(self) -> object | None:
+        for part in self.orderers if self.world_size > 1 else ():
+            replicas = getattr(part, "num_replicas", 1)
+            if replicas == self.world_size:
+                return part
+            if isinstance(replicas, int) and replicas > 1:
+                raise ValueError(
+                    f"The loader's {type(part).__name__} splits the data {replicas} ways, but the "
+                    f"job has {self.world_size} ranks. Remove it: a prepared loader shards itself."
+                )
+        return None
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _nested_samplers(outer: object) -> list[Any]:
+    found = [outer]
+    for sampler in found:
+        for name in ("sampler", "batch_sampler"):
+            inner = getattr(sampler, name, None)
+            if inner is not None and not any(inner is known for known in found):
+                found.append(inner)
+    return found

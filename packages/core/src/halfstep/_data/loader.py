@@ -1,0 +1,248 @@
+"""The prepared loader: this rank's batches, on the device, from wherever the job left off."""
+
+import copy
+import functools
+import itertools
+import time
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch.utils.data import DataLoader
+
+from halfstep._data.anatomy import Anatomy
+from halfstep._data.passes import Dealt, Pass, Round
+from halfstep._data.randomness import Generators, PassRandomness, States, as_bytes, as_tensor
+from halfstep._data.state import Misfit, check_pass, describe_pass, describe_setup, resume_pass
+from halfstep._data.workers import Workers
+from halfstep._ranks.exchange import exchange
+from halfstep._tree import map_leaves
+from halfstep.backends._protocols import Backend
+
+
+class Listener(Protocol):
+    def batch_drawn(self, token: Hashable, *, last: bool, filler: bool) -> None: ...
+    def pass_ended(self, token: Hashable, *, exhausted: bool) -> None: ...
+
+
+def is_loader(candidate: object) -> bool:
+    return isinstance(candidate, DataLoader)
+
+
+class PreparedLoader(DataLoader[Any]):
+    """Deals the loader's batches out to the ranks. It has the loader's attributes."""
+
+    def __init__(self, loader: DataLoader[Any], backend: Backend, listener: Listener) -> None:
+        # DataLoader is the base only for `isinstance`: all of its state lives in `_loader`.
+        self._loader: DataLoader[Any] = copy.copy(getattr(loader, "_prepared_from", loader))
+        vars(self._loader)["_iterator"] = None
+        self._backend = backend
+        self._listener = listener
+        self._epoch = 0
+        self._passes = 0
+        self._resume: Mapping[str, Any] | None = None
+        self._attach()
+        self._epochs_given: list[Any] = [0] * len(self._anatomy.epoch_takers)
+
+    def _attach(self) -> None:
+        self._anatomy = Anatomy(self._loader, self._backend.collectives.world_size)
+        self._workers = Workers(self._anatomy)
+        owners = [self._loader, *self._anatomy.orderers]
+        self._generators = Generators(owners)
+        self._own_generators = Generators(owners, include_global=False)
+        self._unfinished: Pass | None = None
+        """The pass that is running or was broken off."""
+        self._running: list[Pass] = []
+        self._ended: Pass | None = None
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in progress or, between epochs, the next one. The first is 0."""
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that epoch. A loaded position is kept only if it lies in it."""
+        if not isinstance(epoch, int) or epoch < 0:
+            raise ValueError(f"epoch must be a whole number from 0 up, not {epoch!r}.")
+        self._leave_unfinished()
+        if epoch != self._epoch:
+            self._epoch, self._resume = epoch, None
+
+    def __len__(self) -> int:
+        ranks = 1 if self._anatomy.splits else self._anatomy.world_size
+        return -(-len(self._loader) // ranks)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._leave_unfinished()
+        self._give_epoch()
+        collectives = self._backend.collectives
+        tell = functools.partial(exchange, collectives, self._backend.device, "the loader")
+        split = self._anatomy.splits
+
+        def agree(states: States) -> States:
+            if split or collectives.world_size == 1:
+                return states
+            return tell(None if collectives.rank else states)[0]
+
+        randomness = PassRandomness(self._generators, agree)
+        current = Pass(
+            self._anatomy,
+            self._workers,
+            randomness,
+            tell,
+            collectives.rank,
+            self._epoch,
+            self._passes,
+            split,
+            Round(0, ()),
+        )
+        if self._resume:
+            resume_pass(current, self._resume["pass"], self._resume["setup"])
+        dealt = current.deal()
+        self._resume, self._unfinished = None, current
+        return self._serve(current, dealt)
+
+    def _serve(self, current: Pass, dealt: Dealt) -> Iterator[Any]:
+        token, exhausted = object(), False
+        self._running.append(current)
+        try:
+            for latest, batch in self._moved(dealt):
+                current.round, current.drawn_at = latest, time.perf_counter_ns()
+                current.trains = torch.is_grad_enabled()
+                # A pass inside this one may have moved them on.
+                self._unfinished, self._epoch = current, current.epoch
+                filler = current.is_filler(current.rank)
+                self._listener.batch_drawn(token, last=latest.last, filler=filler)
+                yield batch
+            exhausted = True
+        finally:
+            self._running.remove(current)
+            self._ended = current
+            self._listener.pass_ended(token, exhausted=exhausted)
+        self._finish(current)
+
+    def _moved(self, dealt: Dealt) -> Dealt:
+        prefetch = self._backend.prefetch
+        if self._anatomy.streams or self._loader.num_workers:
+            return prefetch(dealt, self._move)
+        # This dataset draws from the loop's own generators, so it must not be read early.
+        return itertools.chain.from_iterable(prefetch(iter([one]), self._move) for one in dealt)
+
+    def _move(self, dealt: tuple[Round, Any]) -> tuple[Round, Any]:
+        return dealt[0], map_leaves(self._move_leaf, dealt[1])
+
+    def _move_leaf(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return self._backend.transfer(leaf)
+        if not callable(getattr(leaf, "to", None)):
+            return leaf
+        moved = leaf.to(self._backend.device)
+        return leaf if moved is None else moved
+
+    def _finish(self, current: Pass) -> None:
+        current.randomness.settle()
+        self._unfinished = None
+        self._epoch, self._passes = current.epoch + 1, current.number + 1
+
+    def _leave_unfinished(self) -> None:
+        left, self._unfinished = self._unfinished, None
+        # A look at the first batch is not an epoch.
+        if left and left.round.position > self._anatomy.world_size:
+            self._finish(left)
+
+    def _give_epoch(self) -> None:
+        for found, given in zip(self._epochs_found(), self._epochs_given, strict=True):
+            if isinstance(found, int) and found != given:  # The user called set_epoch on it.
+                self.set_epoch(found)
+        for part in self._anatomy.epoch_takers:
+            part.set_epoch(self._epoch)
+        self._epochs_given = self._epochs_found()
+
+    def _epochs_found(self) -> list[Any]:
+        return [getattr(part, "epoch", None) for part in self._anatomy.epoch_takers]
+
+    # Resuming
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's place in the data. Taking it changes nothing and involves no other rank."""
+        current = self._unfinished
+        if current and not current.trains and current not in self._running:
+            current = None  # An evaluation that was cut short starts afresh.
+        seed_state = self._workers.seed_state
+        own = self._own_generators
+        state = {
+            "epoch": self._epoch,
+            "passes": self._passes,
+            "setup": describe_setup(self._anatomy),
+            "worker_seed": seed_state and as_tensor(seed_state),
+            "generators": own.encode(own.capture()),
+            "dataset": None
+            if current and current.round.bookmark
+            else self._anatomy.dataset_state(),
+            "pass": current and describe_pass(current),
+        }
+        return {**state, **(self._resume or {})}
+
+    def check_state(self, state: Mapping[str, Any]) -> list[str]:
+        """Raise ValueError if `state` cannot be loaded. Else say what would not carry over."""
+        try:
+            if not all(type(state[key]) is int and state[key] >= 0 for key in ("epoch", "passes")):
+                raise TypeError("the epoch is not a count")
+            if state["worker_seed"] is not None:
+                torch.Generator().set_state(state["worker_seed"])
+            notes = []
+            if len(state["generators"]) == len(self._own_generators.capture()):
+                self._own_generators.decode(state["generators"])
+            elif state["pass"]:
+                raise Misfit("The loader was saved in mid-epoch with other random generators.")
+            else:
+                notes.append("The loader's random generators changed, so its order will differ.")
+            if state["dataset"] is not None and not self._anatomy.stateful:
+                notes.append("The dataset's own state is not loaded: that needs num_workers=0.")
+            if state["pass"]:
+                notes += check_pass(state["pass"], state["setup"], self._anatomy, self._generators)
+        except Misfit:
+            raise
+        except Exception as error:
+            raise ValueError(f"This is not the state of a prepared loader: {error!r}") from error
+        return notes
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass goes on from the saved place."""
+        self.check_state(state)
+        self._attach()
+        self._epoch, self._passes = state["epoch"], state["passes"]
+        self._epochs_given = self._epochs_found()
+        self._resume = state["pass"] and copy.deepcopy({k: state[k] for k in ("pass", "setup")})
+        if state["worker_seed"] is not None:
+            self._workers.seed_state = as_bytes(state["worker_seed"])
+        own = self._own_generators
+        if len(state["generators"]) == len(own.capture()):
+            own.restore(own.decode(state["generators"]))
+        if state["dataset"] is not None and self._anatomy.stateful:
+            self._anatomy.load_dataset_state(state["dataset"])
+
+    # Standing in for the user's loader
+
+    @property
+    def _prepared_from(self) -> DataLoader[Any]:
+        return self._loader
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_loader" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            vars(self)[name] = value
+        elif name == "epoch":
+            self.set_epoch(value)
+        else:
+            setattr(self._loader, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PreparedLoader, (self._loader, self._backend, self._listener), self.state_dict()
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.load_state_dict(state)

@@ -1,0 +1,104 @@
+"""A loader's place in its data as tensors and plain values, and whether a saved one fits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from halfstep._data.anatomy import Anatomy, length_of
+from halfstep._data.passes import Pass, Round
+from halfstep._data.randomness import Generators
+
+
+def describe_setup(anatomy: Anatomy) -> dict[str, Any]:
+    """What gives a position its meaning."""
+    return {
+        # A stream that shards itself may count only its own part.
+        "samples": None if anatomy.iterable else length_of(anatomy.loader.dataset),
+        "batch_size": anatomy.batch_size,
+        "streams": anatomy.streams,
+        "stateful": anatomy.stateful,
+        "workers": anatomy.loader.num_workers,
+        "world_size": anatomy.world_size,
+    }
+
+
+def describe_pass(current: Pass) -> dict[str, Any]:
+    randomness, latest = current.randomness, current.round
+    encode = randomness.generators.encode
+    # After the last round the source has been read to its end, so the present is the bookmark.
+    bookmark = (
+        (current.anatomy.dataset_state(), randomness.private) if latest.last else latest.bookmark
+    )
+    return {
+        "position": latest.position,
+        "last": latest.last,
+        "split": current.split,
+        "fingerprint": current.fingerprint,
+        "starts": [encode(start) for start in randomness.starts],
+        "bookmark": bookmark
+        and {
+            "dataset": bookmark[0],
+            "forked": encode(randomness.forked),
+            "private": encode(bookmark[1]),
+        },
+    }
+
+
+def resume_pass(current: Pass, saved: Mapping[str, Any], setup: Mapping[str, Any]) -> None:
+    """Put a new pass where the saved one was."""
+    anatomy, randomness = current.anatomy, current.randomness
+    decode = randomness.generators.decode
+    randomness.starts = [decode(start) for start in saved["starts"]]
+    position = saved["position"]
+    if setup["batch_size"] != anatomy.batch_size:
+        position = position * setup["batch_size"] // anatomy.batch_size
+    elif setup["world_size"] == anatomy.world_size or not (saved["split"] or current.split):
+        current.fingerprint = saved["fingerprint"]
+        current.split = saved["split"]
+    current.round = Round(position, (), saved["last"])
+    if bookmark := saved["bookmark"]:
+        randomness.seek(decode(bookmark["forked"]), decode(bookmark["private"]))
+        current.round.bookmark = (bookmark["dataset"], randomness.private)
+
+
+def check_pass(
+    saved: Mapping[str, Any], setup: Mapping[str, Any], anatomy: Anatomy, generators: Generators
+) -> list[str]:
+    """Raise if the epoch in progress cannot go on here, and list how it would differ."""
+    bookmark = saved["bookmark"]
+    for states in (*saved["starts"], *(bookmark[k] for k in ("forked", "private") if bookmark)):
+        generators.decode(states)
+    if not isinstance(saved["position"], int) or saved["position"] < 0:
+        raise TypeError(f"the position is {saved['position']!r}")
+    now = describe_setup(anatomy)
+    changed = {key for key in now if setup[key] != now[key]}
+    fatal = changed & {"samples", "streams", "stateful"}
+    if "batch_size" in changed and not (setup["batch_size"] and now["batch_size"]):
+        fatal.add("batch_size")
+    if "world_size" in changed and saved["split"] and anatomy.streams:
+        fatal.add("world_size")
+    if fatal and not saved["last"]:
+        differences = ", ".join(
+            f"{key} was {setup[key]} and is {now[key]}" for key in sorted(fatal)
+        )
+        raise Misfit(
+            f"The loader was saved in the middle of an epoch, which cannot go on: {differences}. "
+            "Resume with the loader as it was, or prepare this one after loading."
+        )
+    notes = []
+    if "batch_size" in changed:
+        notes.append("The batch size changed, so the epoch goes on from the nearest whole batch.")
+    if "world_size" in changed and (saved["split"] or anatomy.splits):
+        notes.append("Your sampler splits the data anew, so up to one round of it may repeat.")
+    if "workers" in changed and anatomy.streams:
+        notes.append("The number of workers changed, which may reorder this epoch's stream.")
+    elif bool(setup["workers"]) != bool(now["workers"]):
+        notes.append("Workers were added or removed, so random augmentation will differ.")
+    if now["workers"] and not anatomy.loader.in_order:
+        notes.append(
+            "With in_order=False, a few batches around the saved one may repeat or be lost."
+        )
+    return [] if saved["last"] else notes
+
+
+class Misfit(ValueError):
+    """A well-formed state that belongs to another loader."""

@@ -1,0 +1,85 @@
+"""Steers a private copy of the user's DataLoader, which keeps its dataset and its workers."""
+
+import copy
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from halfstep._data.anatomy import Anatomy
+from halfstep._data.randomness import as_bytes, as_tensor
+
+
+class Workers:
+    """What lasts from pass to pass: the workers' seed and, if they persist, the workers."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        self.seed_state: bytes | None = None
+        """The state of the generator from which the workers' base seed is drawn."""
+        self._anatomy = anatomy
+        self._persistent: DataLoader[Any] | None = None
+        self._feed = _Feed()
+
+    def draw_seed(self) -> None:
+        """Draw what `iter(loader)` draws, so that all later random numbers are the usual ones."""
+        loader = self._anatomy.loader
+        if self.seed_state is None or not loader.persistent_workers:
+            self.seed_state = as_bytes((loader.generator or torch.default_generator).get_state())
+            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+
+    def start(self, indices: Iterator[Any] | None, seed: int | None) -> Iterator[Any]:
+        """Load `indices`, or else the loader's own. `seed` replaces the workers' usual one."""
+        loader = self._persistent
+        feed = self._feed if self._anatomy.loader.persistent_workers else _Feed()
+        feed.indices = indices or iter(())
+        if loader is None:
+            assert self.seed_state is not None
+            generator = torch.Generator()
+            if seed is None:
+                generator.set_state(as_tensor(self.seed_state))
+            else:
+                generator.manual_seed(seed)
+            loader = copy.copy(self._anatomy.loader)
+            vars(loader).update(generator=generator, _iterator=None)
+            if indices is not None:
+                vars(loader)[self._anatomy.index_field] = feed
+            self._persistent = loader if loader.persistent_workers else None
+        return iter(loader)
+
+
+class Order:
+    """Indices that, on arriving in a worker, first give it a seed and perhaps the epoch.
+
+    Indices are the only thing that a running worker is ever sent, and it unpickles them just before
+    it loads them. So no wrapper has to stand between the worker and the user's dataset.
+    """
+
+    def __init__(self, indices: Any, seed: int, epoch: int | None) -> None:
+        self._arguments = (indices, seed, epoch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, self._arguments
+
+
+def _arrive(indices: Any, seed: int, epoch: int | None) -> Any:
+    import numpy
+
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    # The last word keeps NumPy from giving the same numbers as Python.
+    numpy.random.seed([*divmod(seed, 2**32), 1])
+    dataset = getattr(get_worker_info(), "dataset", None)
+    if epoch is not None and dataset is not None and hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)
+    return indices
+
+
+class _Feed:
+    """A sampler whose content is set anew for each pass."""
+
+    indices: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.indices
