@@ -1,34 +1,69 @@
 """The cpu-bf16 backend."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import nn
 
 from halfstep.backends import EagerBackend
-from halfstep_cpu_bf16 import _hardware
+from halfstep_cpu_bf16 import _context, _dispatch, _hardware
 
 
 class CpuBackend(EagerBackend):
-    """bf16, fp16 or fp32 on the CPU."""
+    """bf16, fp16 or fp32 on the CPU.
+
+    `fast_path` runs the heavy 16-bit kernels through fp32. By default it is on where the CPU has
+    no instructions for the precision.
+    """
 
     name = "cpu-bf16"
     device_type = "cpu"
 
-    def __init__(self, precision: object = None, **options: Any) -> None:
+    def __init__(
+        self, precision: object = None, *, fast_path: bool | None = None, **options: Any
+    ) -> None:
+        if fast_path is not None and not isinstance(fast_path, bool):
+            raise TypeError(f"fast_path must be True, False or None, not {fast_path!r}.")
         super().__init__(precision, **options)
+        self.fast_path = self.precision != "fp32" and (
+            not _hardware.is_native(self.precision) if fast_path is None else fast_path
+        )
 
     @classmethod
     def describe(cls) -> dict[str, str]:
         native = {precision: _hardware.is_native(precision) for precision in ("bf16", "fp16")}
+        emulated = " and ".join(precision for precision, yes in native.items() if not yes)
         return {
             "cpu": _hardware.model(),
             "instructions": _hardware.instruction_level(),
-            **{f"native {name}": "yes" if yes else "no" for name, yes in native.items()},
+            **{f"native {precision}": "yes" if yes else "no" for precision, yes in native.items()},
+            "fast path": f"on for {emulated}" if emulated else "off",
             "usable cores": str(_hardware.usable_cores()),
-            "torch": torch.__version__,
+            "torch": str(torch.__version__),
         }
 
     def caveat(self) -> str | None:
-        if self.precision == "fp32" or _hardware.is_native(self.precision):
+        if self.precision == "fp32":
             return None
-        return f"torch has no {self.precision} instructions on this CPU, so it is emulated."
+        if _hardware.is_native(self.precision):
+            unused = f"fast_path=True leaves this CPU's {self.precision} instructions unused."
+            return unused if self.fast_path else None
+        speed = (
+            "it saves memory, and runs at about fp32's speed"
+            if self.fast_path
+            else "with fast_path=False, it can be many times slower than fp32"
+        )
+        return f"{self.precision} is emulated on this CPU: {speed}."
+
+    @_dispatch.hide_from_dynamo
+    def autocast(self) -> AbstractContextManager[Any]:
+        return _context.autocast(super().autocast, self.fast_path)
+
+    def compile(self, module: nn.Module, **options: Any) -> Callable[..., Any]:
+        if self.fast_path:
+            from halfstep_cpu_bf16._inductor import with_widening
+
+            options = with_widening(options)
+        return super().compile(module, **options)

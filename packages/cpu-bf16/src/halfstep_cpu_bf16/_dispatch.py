@@ -1,0 +1,162 @@
+"""Routes heavy ops to `_kernels`, for the code that runs while it is switched on and for its backward.
+
+It borrows two dispatch keys that torch leaves empty. Other ops fall through them in C++, and code
+outside the context never meets them. From the top, a heavy call passes:
+
+    the switch key   on in this thread, inside the context
+    autocast         casts to 16 bits, as ever
+    autograd         saves the 16-bit tensors and picks the derivative, as ever
+    the kernel key   added to this one call by the switch; computes in fp32
+
+Backward runs outside the context, so the switch also marks whatever will run there.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, _ops
+from torch._ops import OpOverload
+from torch.autograd.function import BackwardCFunction
+
+from halfstep_cpu_bf16 import _kernels
+
+_C: Any = torch._C
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_SWITCH_NAME, _KERNEL_NAME = "DeferredInit", "CustomRNGKeyId"
+_SWITCH, _KERNEL = _C._parse_dispatch_key(_SWITCH_NAME), _C._parse_dispatch_key(_KERNEL_NAME)
+_SWITCH_SET, _KERNEL_SET = _C.DispatchKeySet(_SWITCH), _C.DispatchKeySet(_KERNEL)
+_BELOW_SWITCH = _C._dispatch_keyset_full_after(_SWITCH)
+# Autocast would lower the fp32 call again.
+_OFF_IN_KERNEL = _SWITCH_SET | _KERNEL_SET | _C.DispatchKeySet(_C.DispatchKey.AutocastCPU)
+
+_libraries: list[torch.library.Library] = []  # A registration lasts as long as its Library.
+_registering = threading.Lock()
+
+
+def switch(on: bool) -> bool:
+    """Turn the fast path on or off for this thread, and return how it was."""
+    if on and not _libraries:
+        _register()
+    before = is_on()
+    _C._dispatch_tls_set_dispatch_key_included(_SWITCH, on)
+    return before
+
+
+def is_on() -> bool:
+    return _C._dispatch_tls_is_dispatch_key_included(_SWITCH)
+
+
+def _register() -> None:
+    with _registering:
+        if _libraries:
+            return
+        everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        for key, kernel in (_SWITCH_NAME, _at_switch), (_KERNEL_NAME, _at_kernel):
+            everything.fallback(torch.library.fallthrough_kernel, key)
+            for op in (*_kernels.FUNCTIONAL, *_kernels.WRITING):
+                aten.impl(op, functools.partial(kernel, op), key, with_keyset=True)
+        # torch.cond and its like are dispatched in Python, which has no fallbacks.
+        _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_SWITCH)
+        for operator in _ops._higher_order_ops.values():
+            operator.fallthrough(_SWITCH)
+        _libraries.extend((everything, aten))
+
+
+def hide_from_dynamo(function: Function) -> Function:
+    """Keep Dynamo from compiling the function by itself, as it would after a graph break.
+
+    Unlike `torch.compiler.disable`, this costs nothing per call, and a trace can still inline it.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+@hide_from_dynamo
+def _at_switch(op: OpOverload, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    keys &= _BELOW_SWITCH
+    # A compiler's trace stays stock, because its caches cannot tell it from a stock one.
+    if args[0].dtype not in _kernels.NARROW or _is_tracing():
+        return op.redispatch(keys, *args, **kwargs)
+    _mark_recomputation()
+    _mark_enclosing_functions()
+    if keys.has(_C.DispatchKey.Python):
+        # A tensor subclass or a dispatch mode will make the call anew, without our keys.
+        with _C._IncludeDispatchKeyGuard(_KERNEL):
+            result = op.redispatch(keys, *args, **kwargs)
+    else:
+        result = op.redispatch(keys | _KERNEL_SET, *args, **kwargs)
+    if torch.is_grad_enabled():
+        _mark_node(result if isinstance(result, tuple) else (result,))
+    return result
+
+
+@hide_from_dynamo
+def _at_kernel(op: OpOverload, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _C._ExcludeDispatchKeyGuard(_OFF_IN_KERNEL):
+        if _kernels.accepts(op, args, kwargs):
+            return _kernels.run(op, args, kwargs)
+        return op(*args, **kwargs)
+
+
+def _is_tracing() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def _switch_on(gradients: tuple[Tensor, ...]) -> None:
+    """A node's pre-hook. The autograd engine restores the thread's keys after each node."""
+    _C._dispatch_tls_set_dispatch_key_included(_SWITCH, True)
+
+
+def _mark_node(outputs: tuple[Tensor | None, ...]) -> None:
+    for output in outputs:
+        if output is not None and output.grad_fn is not None:
+            # An op that writes into a view leaves its node on the view's base.
+            owner: Any = output if output._base is None else output._base
+            (owner.grad_fn or output.grad_fn).register_prehook(_switch_on)
+            return
+
+
+def _mark_enclosing_functions() -> None:
+    """Mark the custom autograd Functions whose forward is running.
+
+    A reentrant checkpoint and a compiled graph are such Functions. Their ops get no nodes, and
+    nothing but the call stack leads to the Function's own.
+    """
+    if _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return  # A Function's forward turns forward-mode AD off.
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_varnames[:1] not in ((), ("self",)):
+            node: Any = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(node, BackwardCFunction):
+                if _switch_on in node.metadata:
+                    return
+                node.metadata[_switch_on] = node.register_prehook(_switch_on)
+        frame = frame.f_back
+
+
+def _mark_recomputation() -> None:
+    """Mark the active saved-tensor hooks: a non-reentrant checkpoint recomputes in its hook."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks is None or getattr(hooks[1], "func", None) is _unpack_switched_on:
+        return
+    pack, unpack = hooks
+    _C._autograd._pop_saved_tensors_default_hooks()
+    _mark_recomputation()  # Checkpoints nest.
+    _C._autograd._push_saved_tensors_default_hooks(
+        pack, functools.partial(_unpack_switched_on, unpack)
+    )
+
+
+def _unpack_switched_on(unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
+    with _C._IncludeDispatchKeyGuard(_SWITCH):
+        return unpack(packed)

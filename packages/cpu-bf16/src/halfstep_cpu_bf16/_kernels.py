@@ -1,0 +1,103 @@
+"""The heavy 16-bit kernels, each as: widen the operands, run the fp32 kernel, round the result.
+
+16-bit hardware multiplies exactly and adds in fp32 too, so only the order of the sums differs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+aten = torch.ops.aten
+
+NARROW = (torch.bfloat16, torch.float16)
+
+# `linear`, `matmul`, `einsum`, `conv2d`, `gru` and the like all end in these, and so do their
+# derivatives. Only the ops that have a kernel of their own need to be listed.
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "_addmm_activation")
+_CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward", "conv_tbc")
+ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+LSTM = aten.mkldnn_rnn_layer.default
+LSTM_BACKWARD = aten.mkldnn_rnn_layer_backward.default
+
+# These take fp32 tensors beside the 16-bit ones. For the others that is the caller's error.
+_MIXED = {ATTENTION, ATTENTION_BACKWARD, LSTM, LSTM_BACKWARD}
+
+FUNCTIONAL: tuple[OpOverload, ...] = (
+    *(getattr(aten, name).default for name in _PRODUCTS + _CONVOLUTIONS),
+    *_MIXED,
+)
+# Each op that writes into a tensor, with its twin that returns a new one.
+WRITING: dict[OpOverload, OpOverload] = {
+    **{getattr(aten, name).out: getattr(aten, name).default for name in _PRODUCTS},
+    **{
+        getattr(aten, f"{name}_").default: getattr(aten, name).default
+        for name in _PRODUCTS
+        if hasattr(aten, f"{name}_")
+    },
+}
+
+
+def accepts(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the call is a 16-bit one on the CPU. torch is left to raise its own errors."""
+    dtype = args[0].dtype
+    if dtype not in NARROW or not args[0].is_cpu:
+        return False
+    return op in _MIXED or all(
+        value.dtype is dtype for value in (*args, *kwargs.values()) if isinstance(value, Tensor)
+    )
+
+
+def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What `op(*args, **kwargs)` gives, by way of fp32."""
+    dtype = args[0].dtype
+    if op not in WRITING:
+        return _SPECIAL.get(op, _rounded)(op, dtype, args, kwargs)
+    out = kwargs.pop("out", None)
+    result = _in_fp32(WRITING[op], args, kwargs)
+    if out is None:
+        return args[0].copy_(result.view_as(args[0]))
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+
+def _in_fp32(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
+
+
+def _widen(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in NARROW else value
+
+
+def _rounded(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
+    result = _in_fp32(op, args, kwargs)
+    if isinstance(result, Tensor):
+        return result.to(dtype)
+    return tuple(None if tensor is None else tensor.to(dtype) for tensor in result)
+
+
+def _attention(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
+    output, logsumexp = _in_fp32(op, args, kwargs)
+    return output.to(dtype), logsumexp
+
+
+def _lstm(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
+    *outputs, workspace = _in_fp32(op, args, kwargs)
+    # The workspace is bytes that hold the gates and states, and it is saved for backward.
+    if workspace is not None and workspace.numel():
+        workspace = workspace.view(torch.float32).to(dtype).view(torch.uint8)
+    return (*(output.to(dtype) for output in outputs), workspace)
+
+
+def _lstm_backward(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
+    workspace = args[-1].view(dtype).float().view(torch.uint8)
+    return _rounded(op, dtype, (*args[:-1], workspace), kwargs)
+
+
+_SPECIAL: dict[OpOverload, Callable[..., Any]] = {
+    ATTENTION: _attention,
+    LSTM: _lstm,
+    LSTM_BACKWARD: _lstm_backward,
+}
