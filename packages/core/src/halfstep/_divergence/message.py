@@ -47,6 +47,14 @@ def divergence_error(
     )
 
 
+def describe(fault: Fault | None) -> str:
+    """The address and the advice, in one line."""
+    if fault is None:
+        return "A gradient is not finite, though every module's is."
+    start = f"Non-finite values begin in {_place(fault)}, in the {_PHASES[fault.phase]}."
+    return " ".join([start, *fault.notes, _advice(fault)])
+
+
 def _place(fault: Fault) -> str:
     if fault.module is None:
         return "the computation of the loss"

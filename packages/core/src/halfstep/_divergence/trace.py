@@ -112,9 +112,7 @@ class Trace:
         self._key = object()
 
     def add(self, model: nn.Module) -> None:
-        for name, module in model.named_modules():
-            if isinstance(module, torch.jit.ScriptModule):
-                continue
+        for name, module in hookable_modules(model):
             enter, leave = _Hook(functools.partial(self._enter, name)), _Hook(self._leave)
             enter.handle = module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
             leave.handle = module.register_forward_hook(leave, always_call=True)
@@ -140,9 +138,9 @@ class Trace:
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         parent = self._stack[-1] if self._stack else None
         self._claim_nodes((args, kwargs), parent)
-        call = Call(name, module, parent, [] if _recomputing() else read((args, kwargs)))
+        call = Call(name, module, parent, [] if recomputing() else read((args, kwargs)))
         self._stack.append(call)
-        if not _recomputing():
+        if not recomputing():
             self._forward.events.append((call, False))
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -150,7 +148,7 @@ class Trace:
             return
         call = self._stack.pop()
         self._claim_nodes(output, call)
-        if not _recomputing():
+        if not recomputing():
             call.outputs = read(output)
             self._forward.events.append((call, True))
 
@@ -181,7 +179,12 @@ class Trace:
         self._passes[-1].operations.append(claim)
 
 
-def _recomputing() -> bool:
+def hookable_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    modules = model.named_modules()
+    return [(name, m) for name, m in modules if not isinstance(m, torch.jit.ScriptModule)]
+
+
+def recomputing() -> bool:
     """Whether this forward is activation checkpointing's second one, inside backward."""
     return torch._C._current_graph_task_id() != -1
 

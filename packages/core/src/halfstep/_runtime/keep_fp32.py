@@ -68,6 +68,16 @@ def run_in_fp32(
     return handles
 
 
+def kept_names(module: nn.Module) -> list[str]:
+    """The modules that `run_in_fp32` has hooked."""
+    return [
+        name
+        for name, child in module.named_modules()
+        for hook in child._forward_hooks.values()
+        if isinstance(getattr(hook, "__self__", None), _Fp32Region)
+    ]
+
+
 class _Fp32Region:
     """A pair of hooks that switch autocast off for one call."""
 
@@ -81,7 +91,7 @@ class _Fp32Region:
         if not enabled:
             return None
         torch.set_autocast_enabled(self.device_type, False)
-        return map_tensors(_widen, args), map_tensors(_widen, kwargs)
+        return map_tensors(widen, args), map_tensors(widen, kwargs)
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         # Empty if an earlier hook raised before `enter` ran.
@@ -89,7 +99,7 @@ class _Fp32Region:
             torch.set_autocast_enabled(self.device_type, True)
 
 
-def _widen(tensor: Tensor) -> Tensor:
+def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
 
 
