@@ -1,0 +1,81 @@
+"""Every recipe on a real GPU, with the real libraries. What the machine lacks is skipped."""
+
+import copy
+import importlib.util
+
+import pytest
+import torch
+from cuda_helpers import needs_gpu
+from fp8_helpers import (
+    EVERY_LAYER,
+    RECIPES,
+    TORCHAO_RECIPES,
+    assert_fp8_close,
+    assert_same,
+    mlp,
+    run,
+)
+from torch import nn
+
+import halfstep
+
+pytestmark = needs_gpu
+
+
+@pytest.fixture(params=RECIPES)
+def make(request):
+    def make():
+        return halfstep.get_backend("cuda-fp8", recipe=request.param, **EVERY_LAYER)
+
+    if request.param not in TORCHAO_RECIPES and not importlib.util.find_spec("transformer_engine"):
+        pytest.skip("Transformer Engine is not installed")
+    try:
+        make()
+    except halfstep.BackendUnavailableError as error:
+        if "compute capability" not in str(error):
+            raise
+        pytest.skip(str(error))
+    return make
+
+
+def network():
+    return nn.Sequential(nn.LayerNorm(128), mlp(), nn.SiLU(), mlp(depth=1, bias=False, seed=1))
+
+
+@pytest.mark.parametrize("tokens", [1, 17, 256])
+def test_any_token_count_tracks_fp32(make, tokens):
+    backend, plain, inputs = make(), network(), torch.randn(tokens, 128)
+    model = backend.place(network())
+    for _ in range(2):  # Delayed scaling has no scales in the first pass.
+        actual = run(model, inputs.to(backend.device), backend.autocast)
+    assert_fp8_close(actual, run(plain, inputs))
+    with torch.inference_mode(), backend.autocast():
+        assert_fp8_close([model(inputs.to(backend.device)).float().cpu()], [plain(inputs)])
+    plain.load_state_dict(model.state_dict(), strict=True)
+
+
+def test_checkpointing_gives_the_same_gradients(make):
+    def gradients(checkpointed):
+        backend = make()
+        model, inputs = backend.place(network()), torch.randn(17, 128).to(backend.device)
+        for size in 1, 2, 4:
+            model.zero_grad()
+            with backend.autocast():
+                batch = inputs * size
+                output = backend.checkpoint(model, batch) if checkpointed else model(batch)
+            output.float().square().sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert_same(gradients(True), gradients(False))
+
+
+def test_a_resumed_model_and_a_copy_go_on_like_the_original(make):
+    backend, resumed = make(), make()
+    model, inputs = backend.place(network()), torch.randn(17, 128).to(backend.device)
+    run(model, inputs, backend.autocast)
+    state, twin = backend.state_dict(), copy.deepcopy(model)
+    expected = run(model, inputs / 2, backend.autocast)
+    assert_same(run(twin, inputs / 2, backend.autocast), expected)
+    fresh = resumed.place(network())
+    resumed.load_state_dict(state)
+    assert_same(run(fresh, inputs / 2, resumed.autocast), expected)

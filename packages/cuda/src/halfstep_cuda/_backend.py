@@ -1,0 +1,87 @@
+"""The cuda backend."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.backends import EagerBackend
+from halfstep_cuda import _hardware
+
+
+class CudaBackend(EagerBackend):
+    """bf16, fp16 or fp32 on an NVIDIA GPU. The default is bf16 where that is native, else fp16.
+
+    `device` overrides the local rank's GPU. `tf32` turns TensorFloat-32 on or off for fp32 matmuls
+    and convolutions in the whole process; None leaves torch's settings alone.
+    """
+
+    name = "cuda"
+    device_type = "cuda"
+    process_group = "nccl"
+    priority = 30
+
+    def __init__(
+        self,
+        precision: object = None,
+        *,
+        device: int | str | torch.device | None = None,
+        tf32: bool | None = None,
+        **options: Any,
+    ) -> None:
+        if tf32 is not None and not isinstance(tf32, bool):
+            raise TypeError(f"tf32 must be True, False or None, not {tf32!r}.")
+        self._requested_device = device
+        super().__init__(precision, **options)
+        if precision is None and self.precision == "bf16":
+            self.precision = "bf16" if _hardware.has_native_bf16(self.device) else "fp16"
+        if tf32 is not None:
+            # Not scoped to autocast(), since backward runs outside it.
+            torch.backends.cuda.matmul.allow_tf32 = tf32
+            torch.backends.cudnn.allow_tf32 = tf32
+
+    @classmethod
+    def unavailable(cls) -> str | None:
+        return _hardware.why_no_gpu()
+
+    @classmethod
+    def describe(cls) -> dict[str, str]:
+        facts = {"torch": str(torch.__version__), "CUDA": torch.version.cuda or "not in this build"}
+        for index in range(0 if _hardware.why_no_gpu() else torch.cuda.device_count()):
+            card = torch.cuda.get_device_properties(index)
+            facts[f"GPU {index}"] = (
+                f"{card.name}, compute capability {card.major}.{card.minor}, "
+                f"{card.total_memory / 2**30:.0f} GiB"
+            )
+        return facts
+
+    def select_device(self) -> torch.device:
+        device = _hardware.choose_gpu(self._requested_device)
+        # NCCL, and every bare "cuda" in the user's code, go to the current device.
+        torch.cuda.set_device(device)
+        return device
+
+    def caveat(self) -> str | None:
+        if self.precision != "bf16" or _hardware.has_native_bf16(self.device):
+            return None
+        card = torch.cuda.get_device_name(self.device)
+        return f"{card} has no bf16 instructions, so bf16 is emulated. fp16 is native there."
+
+    def transfer(self, tensor: Tensor) -> Tensor:
+        if self.device.type != "cuda" or not tensor.is_cpu or not _is_dense(tensor):
+            return super().transfer(tensor)
+        if not tensor.is_pinned():
+            # Unlike pin_memory(), this also takes an expanded tensor.
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return tensor.to(self.device, non_blocking=True)
+
+    def flush(self, wait: bool = False) -> None:
+        if wait and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def peak_memory(self) -> int | None:
+        return torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else None
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)

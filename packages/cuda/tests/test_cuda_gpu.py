@@ -1,0 +1,107 @@
+"""The cuda backend on a real GPU."""
+
+import contextlib
+import copy
+import warnings
+
+import pytest
+import torch
+from cuda_helpers import needs_gpu
+from torch import nn
+
+import halfstep
+
+pytestmark = needs_gpu
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64))
+
+
+@contextlib.contextmanager
+def counting_syncs():
+    """Gives a list that holds, afterwards, one entry for each wait on the device."""
+    syncs = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield syncs
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    syncs += [f"{w.filename}:{w.lineno}" for w in caught if "called a synchroniz" in str(w.message)]
+
+
+def test_the_counter_sees_a_read():
+    value = torch.ones(1, device="cuda")
+    with counting_syncs() as syncs:
+        value.item()
+    assert len(syncs) == 1
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    ("precision", "guard", "reads"), [("bf16", False, 0), ("bf16", True, 1), ("fp16", True, 1)]
+)
+def test_an_update_reads_from_the_device_at_most_once(precision, guard, reads, fused):
+    rt = halfstep.Runtime(
+        "cuda",
+        precision=precision,
+        skip_nonfinite=guard,
+        accumulate=2,
+        max_grad_norm=1.0,
+        scaler={"init_scale": 64},
+    )
+    model = mlp().to(rt.device)
+    model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters(), fused=fused))
+
+    def update():
+        for weight in 3, 5:
+            batch = rt.backend.transfer(torch.randn(weight, 64))
+            rt.backward(model(batch).square().mean(), weight=weight)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    update()
+    with counting_syncs() as syncs:
+        update()
+    assert len(syncs) <= reads, syncs
+    assert optimizer.last_step.status == "applied"
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 5e-3), ("bf16", 3e-2)]
+)
+def test_gradients_track_fp32_on_the_cpu(precision, tolerance):
+    backend, plain, inputs = (
+        halfstep.get_backend("cuda", precision=precision),
+        mlp(),
+        torch.randn(9, 64),
+    )
+    model = backend.place(copy.deepcopy(plain))
+    with backend.autocast():
+        output = model(backend.transfer(inputs))
+    output.float().square().sum().backward()
+    plain(inputs).square().sum().backward()
+    for actual, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        assert (actual.grad.cpu() - expected.grad).norm() < tolerance * expected.grad.norm()
+
+
+def test_a_transfer_keeps_values_and_dtype_without_waiting():
+    backend = halfstep.get_backend("cuda")
+    batches = [torch.arange(6).expand(2, 6), torch.rand(3, 4).T, torch.ones(2).pin_memory()]
+    with counting_syncs() as syncs:
+        moved = [backend.transfer(batch) for batch in batches]
+    backend.flush(wait=True)
+    assert not syncs and backend.peak_memory() > 0
+    assert {tensor.device for tensor in moved} == {backend.device}
+    torch.testing.assert_close(moved, batches, check_device=False, rtol=0, atol=0)
+
+
+def test_the_state_holds_the_devices_generator():
+    backend = halfstep.get_backend("cuda")
+    state = backend.state_dict()
+    first = torch.rand(8, device=backend.device)
+    backend.load_state_dict(state)
+    assert torch.equal(torch.rand(8, device=backend.device), first)
