@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep._precision import AUTOCAST_DTYPES, Precision, parse_precision
-from halfstep.backends._reducers import SoloReducer
 from halfstep.backends._process_group import ProcessGroupCollectives
 from halfstep.backends._protocols import Collectives, Reducer, Scaler
+from halfstep.backends._reducers import SoloReducer
 from halfstep.backends._repair import Repair
 from halfstep.backends._scalers import DynamicScaler, NullScaler
 
@@ -32,6 +32,8 @@ class EagerBackend:
     process_group: str = "gloo"
     priority: ClassVar[int] = 0
     """`"auto"` takes the available backend with the highest."""
+    toy_options: ClassVar[Mapping[str, Any]] = {}
+    """What the small models of `halfstep check` and `halfstep demo` need to run on it."""
     lazy = False
 
     def __init__(
@@ -47,7 +49,14 @@ class EagerBackend:
                 f"The {self.name} backend cannot serve {self.precision}. "
                 f"Choose from {', '.join(self.precisions)}."
             )
+        if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+        self._timeout = timeout
         self._ddp_options = dict(ddp or {})
+        if self._ddp_options:
+            from halfstep.backends._ddp import check_options
+
+            check_options(self._ddp_options)
         self.device = self.select_device()
         self.collectives = self.connect(timeout)
 
@@ -100,10 +109,12 @@ class EagerBackend:
             from halfstep.backends._fsdp import ShardReducer
 
             dtype = AUTOCAST_DTYPES[self.precision]
-            return ShardReducer(module, self.collectives, self.device, dtype, shard, keep_fp32)
+            return ShardReducer(
+                module, self.collectives, self.device, dtype, shard, keep_fp32, self._timeout
+            )
         from halfstep.backends._ddp import DdpReducer
 
-        return DdpReducer(module, self.collectives, self.device, self._ddp_options)
+        return DdpReducer(module, self.collectives, self.device, self._ddp_options, self._timeout)
 
     def tune(self, module: nn.Module, optimizer: Optimizer) -> None:
         pass

@@ -30,6 +30,9 @@ class Scaler(Protocol):
     def advance(self, overflowed: bool) -> None:
         """Like `update`, for a caller that checked the gradients itself."""
 
+    def at_floor(self) -> bool:
+        """Whether the scale can back off no further."""
+
 
 @runtime_checkable
 class Collectives(Protocol):
@@ -64,8 +67,8 @@ class GradientSlot(Protocol):
 class Reducer(Protocol):
     """Averages one model's gradients over the ranks. Until it is asked to, they stay local."""
 
-    def overlap(self, alone: bool) -> AbstractContextManager[None]:
-        """Surrounds a window's last backward, and may reduce while that runs.
+    def during_backward(self, last: bool, alone: bool) -> AbstractContextManager[None]:
+        """Surrounds every backward. It may reduce while a window's `last` one runs.
 
         `alone` says that no other model's reducer is communicating at the same time.
         """
@@ -125,7 +128,10 @@ class Backend(Protocol):
         """Move one tensor of a batch to the device, keeping its dtype."""
 
     def prefetch(self, batches: Iterator[T], move: Callable[[T], T]) -> Iterator[T]:
-        """Yield `move(batch)` for each batch, moving ahead of the loop where that helps."""
+        """Yield `move(batch)` for each batch, moving ahead of the loop where that helps.
+
+        Only the calling thread may draw from `batches`, since drawing can communicate.
+        """
 
     def flush(self, wait: bool = False) -> None:
         """Submit queued work. With `wait`, also block until the device has done it."""

@@ -1,0 +1,77 @@
+"""Arithmetic on lists of gradients, whether dense, sparse or sharded."""
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from halfstep.backends._protocols import Collectives, GradientSlot
+
+Number = float | Tensor
+"""A float on the host, or a 0-d tensor that stays on the device."""
+
+_PLAIN_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+class Gradients:
+    """The gradients in some slots, as plain tensors that share their memory."""
+
+    def __init__(self, slots: Iterable["GradientSlot"]) -> None:
+        self.whole: list[Tensor] = []
+        self.shards: list[Tensor] = []
+        self.sparse = False
+        for slot in slots:
+            gradient: Any = slot.grad
+            if gradient is None:
+                continue
+            if gradient.is_sparse:
+                # Repeated indices must be summed before a norm or a clamp means anything.
+                slot.grad = gradient = gradient.coalesce()
+                self.whole.append(gradient._values())
+                self.sparse = True
+            elif type(gradient) is Tensor or not hasattr(gradient, "to_local"):
+                self.whole.append(gradient)
+            else:
+                self.shards.append(gradient.to_local())
+
+    @torch.no_grad()
+    def multiply(self, factor: Number) -> None:
+        tensors = self.whole + self.shards
+        if not tensors or (isinstance(factor, float) and factor == 1.0):
+            return
+        if isinstance(factor, Tensor) and any(t.device != factor.device for t in tensors):
+            for tensor in tensors:
+                tensor.mul_(factor.to(tensor.device))
+        else:
+            torch._foreach_mul_(tensors, factor)
+
+    @torch.no_grad()
+    def clamp(self, limit: float) -> None:
+        for tensor in self.whole + self.shards:
+            tensor.clamp_(-limit, limit)
+
+    def square_share(self, device: torch.device, world_size: int) -> Tensor:
+        """This rank's term of the squared norm: the ranks' terms add up to it."""
+        share = norm(self.whole, device).square() / world_size
+        return share + norm(self.shards, device).square() if self.shards else share
+
+    def global_norm(self, device: torch.device, ranks: "Collectives", order: float) -> Tensor:
+        if not self.shards:
+            return norm(self.whole, device, order)
+        shards = ranks.all_gather(norm(self.shards, device, order))
+        return norm([shards, *self.whole], device, order)
+
+
+def norm(tensors: list[Tensor], device: torch.device, order: float = 2.0) -> Tensor:
+    """The norm of all the tensors' elements, in fp32. It is finite only if they all are."""
+    if math.isinf(order):
+        tensors = [tensor for tensor in tensors if tensor.numel()]
+    if not tensors:
+        return torch.zeros((), device=device)
+    if any(tensor.requires_grad or tensor.dtype not in _PLAIN_DTYPES for tensor in tensors):
+        tensors = [t.detach() if t.dtype in _PLAIN_DTYPES else t.detach().float() for t in tensors]
+    norms = [part.to(device) for part in torch._foreach_norm(tensors, order)]
+    return torch.linalg.vector_norm(torch.stack(norms), order).float()

@@ -1,0 +1,155 @@
+"""Gradient averaging by DistributedDataParallel.
+
+DDP decides in its forward whether the next backward reduces, but only `rt.backward` knows. So DDP
+wraps a holder of the parameters, whose empty forward runs just before that backward. The model is
+called directly, any number of times and through any of its methods.
+"""
+
+import functools
+import inspect
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from halfstep._ranks.faults import waiting
+from halfstep._text import suggest
+from halfstep.backends._protocols import Collectives
+from halfstep.backends._reducers import SoloReducer, copy_from_main
+
+_FIXED_OPTIONS = {"self", "module", "device_ids", "output_device", "process_group", "device_mesh"}
+_NEEDLESS_OPTIONS = ("find_unused_parameters", "static_graph")
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    known = set(inspect.signature(DistributedDataParallel.__init__).parameters) - _FIXED_OPTIONS
+    known.add("comm_hook")
+    for name in options.keys() - known:
+        raise ValueError(
+            f"ddp= cannot take {name!r}.{suggest(name, known)} "
+            f"Choose from {', '.join(sorted(known))}."
+        )
+
+
+class _Holder(nn.Module):
+    def __init__(self, module: nn.Module, count: int, device: torch.device) -> None:
+        super().__init__()
+        # Its gradient marks the parameters that this rank used, and rides in the last bucket.
+        self.used = nn.Parameter(torch.zeros(count, device=device))
+        self.module = module
+
+    def forward(self, _: None) -> None:
+        pass
+
+
+class _Touch(torch.autograd.Function):
+    """Tells DDP that parameters are ready, and adds nothing to their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        return parameters[-1].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class DdpReducer(SoloReducer):
+    def __init__(
+        self,
+        module: nn.Module,
+        collectives: Collectives,
+        device: torch.device,
+        options: Mapping[str, Any],
+        timeout: float | None,
+    ) -> None:
+        self._module, self._collectives, self._device = module, collectives, device
+        self._options, self._timeout = dict(options), timeout
+        for name in _NEEDLESS_OPTIONS:
+            if self._options.pop(name, False):
+                logging.getLogger("halfstep").info(
+                    "ddp %s is not needed: unused parameters are always handled.", name
+                )
+        self._share_buffers = self._options.pop("broadcast_buffers", True)
+        self._comm_hook = self._options.pop("comm_hook", None)
+        self._parameters: list[nn.Parameter] = []
+        self._known: set[int] = set()
+        self._hooks: list[Any] = []
+        self._ready: set[int] = set()
+        self._owed = True
+        if any(p.requires_grad for p in module.parameters()):
+            self._build()
+        else:
+            for parameter in module.parameters():
+                copy_from_main([parameter], collectives, device)
+        copy_from_main(module.buffers(), collectives, device)
+
+    @contextmanager
+    def during_backward(self, last: bool, alone: bool) -> Iterator[None]:
+        self._owed = True
+        # Two models' buckets could fill in different orders on different ranks.
+        overlapping = last and alone and self._arm()
+        yield
+        if overlapping:
+            self._finish()
+
+    def reduce(self) -> None:
+        if self._owed and self._arm():
+            self._finish()
+
+    def _build(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._parameters = [p for p in self._module.parameters() if p.requires_grad]
+        self._known = set(map(id, self._parameters))
+        self._holder = _Holder(self._module, len(self._parameters), self._device)
+        with waiting("the broadcast of the model's weights", self._timeout):
+            self._ddp = DistributedDataParallel(
+                self._holder, broadcast_buffers=False, **self._options
+            )
+        if self._comm_hook is not None:
+            self._ddp.register_comm_hook(None, self._comm_hook)
+        self._hooks = [
+            get_gradient_edge(p).node.register_hook(functools.partial(_note, self._ready, index))
+            for index, p in enumerate(self._parameters)
+        ]
+
+    def _arm(self) -> bool:
+        if any(p.requires_grad and id(p) not in self._known for p in self._module.parameters()):
+            self._build()  # something was unfrozen or replaced
+        if not self._parameters:
+            return False
+        with torch.enable_grad(), waiting("the reduction of gradients", self._timeout):
+            self._ddp(None)
+        self._ready.clear()
+        return True
+
+    def _finish(self) -> None:
+        """Release the parameters that backward did not reach, which completes the reduction."""
+        used = [p.grad is not None for p in self._parameters]
+        flags = self._holder.used
+        flags.grad = torch.ones_like(flags) if all(used) else torch.tensor(used).to(flags)
+        late = [p for index, p in enumerate(self._parameters) if index not in self._ready]
+        frozen = [p for p in late if not p.requires_grad]
+        with torch.enable_grad(), waiting("the reduction of gradients", self._timeout):
+            for parameter in frozen:
+                parameter.requires_grad_(True)
+            _Touch.apply(*late, flags).backward()
+            for parameter in frozen:
+                parameter.requires_grad_(False)
+        if not all(used):
+            for parameter, anywhere in zip(self._parameters, flags.grad.tolist(), strict=True):
+                if not anywhere:
+                    parameter.grad = None
+        if self._share_buffers:
+            copy_from_main(self._module.buffers(), self._collectives, self._device)
+        self._owed = False
+
+
+def _note(ready: set[int], index: int, *_: Any) -> None:
+    ready.add(index)

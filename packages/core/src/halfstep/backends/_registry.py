@@ -1,0 +1,197 @@
+"""Finds backends by entry point, and imports only the one that is asked for."""
+
+import inspect
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from halfstep._errors import BackendNotFoundError, BackendUnavailableError
+from halfstep._precision import parse_precision
+from halfstep._text import suggest
+from halfstep.backends._protocols import Backend
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+logger = logging.getLogger("halfstep")
+
+GROUP = "halfstep.backends"
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """A registered backend. `reason` says why it is not `available`."""
+
+    name: str
+    available: bool
+    reason: str | None
+    precisions: tuple[str, ...] = ()
+    details: dict[str, str] = field(default_factory=dict)
+
+
+def list_backends() -> list[BackendInfo]:
+    """Every registered backend, the broken ones too."""
+    return [_inspect(name) for name in sorted(_entry_points())]
+
+
+def get_backend(name: str | None = None, *, precision: object = None, **options: Any) -> Backend:
+    """Make the named backend, or else the one in `HALFSTEP_BACKEND`. `options` go to it."""
+    if name is None:
+        name = os.environ.get("HALFSTEP_BACKEND")
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"A backend is chosen by its name, not by {name!r}.")
+    if not name:
+        raise BackendNotFoundError(
+            f"Choose a backend: pass its name or 'auto', or set HALFSTEP_BACKEND. {_installed()}"
+        )
+    if precision is not None:
+        precision = parse_precision(precision)
+    name, backend_class = resolve(name, precision)
+    _check_options(name, backend_class, options)
+    if reason := _why_not(backend_class, options):
+        raise BackendUnavailableError(f"The {name} backend cannot run here: {reason}")
+    return backend_class(precision=precision, **options)
+
+
+def resolve(name: str, precision: object = None) -> tuple[str, Any]:
+    """The proper name and the class of the backend that `name` stands for."""
+    name = _normalize(name)
+    if name == "auto":
+        name = _best(None if precision is None else parse_precision(precision))
+    return name, _load(name)
+
+
+def backend_for_device(device: torch.device, precision: object) -> Backend | None:
+    """The best available backend for a device's type, if there is one."""
+    for name, backend_class in _candidates(precision):
+        if getattr(backend_class, "device_type", None) == device.type:
+            return get_backend(name, precision=precision)
+    return None
+
+
+def not_installed() -> dict[str, str]:
+    """The install command of each backend that core has an extra for, and that is absent."""
+    from importlib import metadata
+
+    try:
+        extras = metadata.metadata("halfstep").get_all("Provides-Extra") or []
+    except metadata.PackageNotFoundError:
+        return {}
+    installed = _entry_points()
+    return {
+        extra: f'pip install "./packages/core[{extra}]" in a clone of halfstep '
+        f'("halfstep[{extra}]" where it came from wheels)'
+        for extra in extras
+        if extra not in installed
+    }
+
+
+def _normalize(name: str) -> str:
+    return "-".join(name.lower().replace("_", " ").split())
+
+
+def _entry_points() -> dict[str, list["EntryPoint"]]:
+    from importlib.metadata import entry_points
+
+    found: dict[str, list[EntryPoint]] = {}
+    for entry_point in entry_points(group=GROUP):
+        found.setdefault(_normalize(entry_point.name), []).append(entry_point)
+    return found
+
+
+def _installed() -> str:
+    return f"Installed backends: {', '.join(sorted(_entry_points())) or 'none'}."
+
+
+def _load(name: str) -> Any:
+    entry_points = _entry_points()
+    if name not in entry_points:
+        absent = not_installed()
+        if name in absent:
+            raise BackendNotFoundError(f"The {name} backend is not installed. Run {absent[name]}.")
+        nearest = suggest(name, [*entry_points, *absent])
+        raise BackendNotFoundError(f"No backend is named {name!r}.{nearest} {_installed()}")
+    if len(entry_points[name]) > 1:
+        owners = sorted(each.dist.name if each.dist else each.value for each in entry_points[name])
+        raise BackendNotFoundError(
+            f"The backend name {name!r} is claimed by {' and '.join(owners)}. Uninstall one."
+        )
+    try:
+        return entry_points[name][0].load()
+    except (Exception, SystemExit) as error:
+        raise BackendUnavailableError(f"The {name} backend failed to import: {error!r}") from error
+
+
+def _why_not(backend_class: Any, options: dict[str, Any]) -> str | None:
+    try:
+        if hasattr(backend_class, "unavailable_with"):
+            return backend_class.unavailable_with(options)
+        return backend_class.unavailable()
+    except (Exception, SystemExit) as error:
+        return f"its availability check failed with {error!r}"
+
+
+def _inspect(name: str) -> BackendInfo:
+    try:
+        backend_class = _load(name)
+    except (BackendNotFoundError, BackendUnavailableError) as error:
+        return BackendInfo(name, False, str(error))
+    reason = _why_not(backend_class, {})
+    try:
+        details = backend_class.describe()
+    except (Exception, SystemExit) as error:
+        details = {"details": f"not to be had: {error!r}"}
+    return BackendInfo(name, not reason, reason, getattr(backend_class, "precisions", ()), details)
+
+
+def _candidates(precision: object) -> Iterator[tuple[str, Any]]:
+    """The available backends that serve the precision, the highest priority first."""
+    classes = {}
+    for name in sorted(_entry_points()):
+        try:
+            classes[name] = _load(name)
+        except (BackendNotFoundError, BackendUnavailableError) as error:
+            logger.info("Passing over %s: %s", name, error)
+    for name in sorted(classes, key=lambda name: -getattr(classes[name], "priority", 0)):
+        reason = _why_not(classes[name], {})
+        if precision is not None and precision not in getattr(classes[name], "precisions", ()):
+            reason = f"it does not serve {precision}"
+        elif precision is None and getattr(classes[name], "priority", 0) < 0:
+            reason = "it runs only when asked for"
+        if reason:
+            logger.info("Passing over %s: %s", name, reason)
+        else:
+            yield name, classes[name]
+
+
+def _best(precision: object) -> str:
+    for name, _ in _candidates(precision):
+        logger.info("auto chose %s: of the backends that can run here, it ranks highest.", name)
+        return name
+    wanted = f" in {precision}" if precision else ""
+    raise BackendUnavailableError(
+        f"No installed backend can run here{wanted}. {_installed()} `halfstep backends` says why."
+    )
+
+
+def _check_options(name: str, backend_class: Any, options: dict[str, Any]) -> None:
+    known: set[str] = set()
+    for base in getattr(backend_class, "__mro__", ())[:-1]:
+        if "__init__" not in vars(base):
+            continue
+        parameters = list(inspect.signature(base.__init__).parameters.values())[1:]
+        known.update(p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
+        if all(p.kind is not p.VAR_KEYWORD for p in parameters):
+            break
+    else:
+        return  # it takes any keyword, and judges them itself
+    known.discard("precision")
+    for option in sorted(options.keys() - known):
+        raise TypeError(
+            f"The {name} backend has no option {option!r}.{suggest(option, known)} "
+            f"Its options: {', '.join(sorted(known)) or 'none'}."
+        )
