@@ -1,1 +1,46 @@
 """One plain PyTorch training loop, right and fast in bf16, fp16 or fp8 on any accelerator."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from halfstep._divergence.error import DivergenceError
+from halfstep._errors import (
+    BackendNotFoundError,
+    BackendUnavailableError,
+    CheckpointError,
+    HalfstepError,
+)
+from halfstep._runtime.runtime import Runtime
+from halfstep.backends._protocols import Backend, Collectives, Scaler
+from halfstep.backends._registry import get_backend, list_backends
+
+if TYPE_CHECKING:
+    from halfstep._audit import AuditReport, audit
+    from halfstep._ranks.launch import launch
+
+__all__ = [
+    "AuditReport",
+    "Backend",
+    "BackendNotFoundError",
+    "BackendUnavailableError",
+    "CheckpointError",
+    "Collectives",
+    "DivergenceError",
+    "HalfstepError",
+    "Runtime",
+    "Scaler",
+    "audit",
+    "get_backend",
+    "launch",
+    "list_backends",
+]
+
+_ON_DEMAND = {"AuditReport": "_audit", "audit": "_audit", "launch": "_ranks.launch"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _ON_DEMAND:
+        return getattr(importlib.import_module(f"halfstep.{_ON_DEMAND[name]}"), name)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("halfstep")
+    raise AttributeError(f"module 'halfstep' has no attribute {name!r}")

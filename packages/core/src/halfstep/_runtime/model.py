@@ -1,0 +1,154 @@
+"""The prepared model: the user's module, called under the backend's autocast."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep._step.stepper import Stepper
+from halfstep._tree import map_tensors
+from halfstep.backends._protocols import Backend
+
+# Sharing these makes the module's children, parameters and their names the wrapper's own.
+_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+_OWN = ("_halfstep", "_compiled_call_impl")
+
+
+class _Link:
+    def __init__(
+        self,
+        module: nn.Module,
+        backend: Backend,
+        upcast: bool,
+        compile_options: dict[str, Any] | None,
+        stepper: Stepper | None = None,
+    ) -> None:
+        self.module, self.backend, self.upcast = module, backend, upcast
+        self.compile_options, self.stepper = compile_options, stepper
+        self.compiled: Callable[..., Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has weights of its own, so it has no part in this job's windows."""
+        return _Link, (self.module, self.backend, self.upcast, self.compile_options)
+
+    def callee(self) -> Callable[..., Any]:
+        watched = self.stepper is not None and self.stepper.watch.active
+        if self.compile_options is None or (watched and not self.backend.lazy):
+            return self.module
+        if self.compiled is None:
+            self.compiled = self.backend.compile(self.module, **self.compile_options)
+        return self.compiled
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.backend.autocast():
+            outputs = function(*args, **kwargs)
+        return map_tensors(_upcast, outputs) if self.upcast else outputs
+
+
+class PreparedModel(nn.Module):
+    _halfstep: _Link
+
+    def __init__(
+        self,
+        module: nn.Module,
+        stepper: Stepper,
+        upcast: bool,
+        compile_options: dict[str, Any] | None,
+    ) -> None:
+        vars(self).update(vars(nn.Module()))
+        vars(self).update({name: vars(module)[name] for name in _SHARED})
+        del vars(self)["training"]
+        upcast = upcast and stepper.backend.precision != "fp32"
+        self._halfstep = _Link(module, stepper.backend, upcast, compile_options, stepper)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        link = self._halfstep
+        return link.run(link.callee(), *args, **kwargs)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Like a prepared optimizer's, it leaves an open window alone."""
+        stepper = self._halfstep.stepper
+        remaining = set(self.parameters())
+        for window in stepper.windows if stepper else ():
+            owned = {p for p in window.parameters() if p.requires_grad}
+            if stepper and owned <= set(self.parameters()):
+                stepper.zero_grad(window, set_to_none)
+                remaining -= owned
+            elif window.count:
+                remaining -= owned
+        for parameter in remaining:
+            if parameter.grad is not None:
+                parameter.grad = None if set_to_none else parameter.grad.detach().zero_()
+
+    def train(self, mode: bool = True) -> "PreparedModel":
+        unwrap(self).train(mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> "PreparedModel":
+        unwrap(self).apply(fn)
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "PreparedModel":
+        unwrap(self)._apply(*args, **kwargs)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return unwrap(self).state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return unwrap(self).load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        unwrap(self)._load_from_state_dict(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_halfstep" or name.startswith("__"):
+            raise AttributeError(name)
+        link = self._halfstep
+        value = getattr(link.module, name)
+        if inspect.ismethod(value) and value.__self__ is link.module:
+            # Methods such as `generate` compute too, so they get the same precision as a call.
+            return functools.update_wrapper(functools.partial(link.run, value), value)
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OWN or name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(unwrap(self), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(unwrap(self), name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __dir__(self) -> list[str]:
+        return dir(unwrap(self))
+
+    def __repr__(self) -> str:
+        return f"Prepared({unwrap(self)!r})"
+
+    # Python looks these up on the class, so `__getattr__` cannot pass them on.
+    def __getitem__(self, index: Any) -> Any:
+        return unwrap(self)[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(unwrap(self))
+
+    def __len__(self) -> int:
+        return len(unwrap(self))
+
+    def __bool__(self) -> bool:
+        return bool(unwrap(self))
+
+
+def unwrap(model: nn.Module) -> Any:
+    return model._halfstep.module if isinstance(model, PreparedModel) else model
+
+
+def _upcast(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor

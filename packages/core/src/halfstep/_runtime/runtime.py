@@ -1,0 +1,288 @@
+"""The Runtime: what a training loop calls. Each method hands over to the folder that does it."""
+
+import builtins
+import logging
+import math
+import numbers
+import os
+import random
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep._data.metrics import gather_for_metrics
+from halfstep._precision import parse_precision
+from halfstep._ranks import operations
+from halfstep._runtime.job import Job
+from halfstep._runtime.model import unwrap
+from halfstep._runtime.optimizer import PreparedOptimizer
+from halfstep._runtime.prepare import ModelOptions, Preparer
+from halfstep._step import by_hand
+from halfstep._step.in_backward import backward_and_update
+from halfstep._step.stepper import Settings, Stepper
+from halfstep.backends._protocols import Backend, ReduceOp, Scaler
+from halfstep.backends._registry import get_backend
+from halfstep.backends._shard_options import parse_shard
+
+if TYPE_CHECKING:
+    from halfstep._checkpoint.checkpointer import Checkpointer
+
+T = TypeVar("T")
+
+
+class Runtime:
+    """Runs a plain PyTorch loop on a backend. `docs/api.md` describes the arguments."""
+
+    def __init__(
+        self,
+        backend: str | Backend | None = None,
+        *,
+        precision: object = None,
+        accumulate: int = 1,
+        max_grad_norm: float | None = None,
+        scaler: Mapping[str, float] | None = None,
+        skip_nonfinite: bool | None = None,
+        keep_fp32: str | Iterable[str] = (),
+        compile: bool | Mapping[str, Any] = False,
+        shard: bool | Mapping[str, Any] = False,
+        upcast_outputs: bool = True,
+        **backend_options: Any,
+    ) -> None:
+        _require("accumulate", accumulate, numbers.Integral, "a whole number from 1 up")
+        if max_grad_norm is not None:
+            _require("max_grad_norm", max_grad_norm, numbers.Real, "a positive number or None")
+        for name, value, kinds, wanted in (
+            ("scaler", scaler, (Mapping, type(None)), "a mapping such as {'init_scale': 1024}"),
+            ("skip_nonfinite", skip_nonfinite, (bool, type(None)), "True, False or None"),
+            (
+                "compile",
+                compile,
+                (bool, Mapping),
+                "a bool, or a mapping of torch.compile's options",
+            ),
+        ):
+            if not isinstance(value, kinds):
+                raise TypeError(f"{name} must be {wanted}, not {value!r}.")
+        parse_shard(shard)
+
+        self._backend = _resolve(backend, precision, backend_options)
+        self._scaler = self._backend.make_scaler(**(scaler or {}))
+        scaling = self._scaler.is_enabled()
+        if scaling and skip_nonfinite is False:
+            raise ValueError("fp16 finds its loss scale by skipping. Leave skip_nonfinite unset.")
+        guard = (scaling or not self._backend.lazy) if skip_nonfinite is None else skip_nonfinite
+        limit = None if max_grad_norm is None else float(max_grad_norm)
+        self._stepper = Stepper(
+            self._backend, self._scaler, Settings(int(accumulate), limit, guard)
+        )
+        self._job = Job(self._backend, self._stepper)
+        options = ModelOptions(
+            keep_fp32=(keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32),
+            compile=dict(compile) if isinstance(compile, Mapping) else {} if compile else None,
+            shard=shard,
+            upcast_outputs=upcast_outputs,
+        )
+        self._preparer = Preparer(self._job, options, guard_was_asked=bool(skip_nonfinite))
+        self._checkpoints: Checkpointer | None = None
+        if self.is_main and (caveat := self._backend.caveat()):
+            logging.getLogger("halfstep").warning(caveat)
+
+    @property
+    def backend(self) -> Backend:
+        return self._backend
+
+    @property
+    def device(self) -> torch.device:
+        return self._backend.device
+
+    @property
+    def scaler(self) -> Scaler:
+        return self._scaler
+
+    def prepare(self, *objects: Any) -> Any:
+        """Prepare models, optimizers, schedulers and loaders, and return them in their order."""
+        prepared = self._preparer.prepare(objects)
+        return prepared[0] if len(prepared) == 1 else tuple(prepared)
+
+    def unwrap(self, model: nn.Module) -> Any:
+        """The module inside a prepared model."""
+        return unwrap(model)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return self._backend.autocast()
+
+    def checkpoint(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Run `function` without keeping its activations, and recompute them in backward."""
+        return self._backend.checkpoint(function, *args, **kwargs)
+
+    def seed(self, seed: int, *, per_rank: bool = False) -> None:
+        """Seed Python, NumPy, torch and the device. `per_rank` adds the rank to the seed."""
+        import numpy
+
+        seed += self.rank if per_rank else 0
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
+        self._backend.seed(seed)
+        torch.manual_seed(seed)
+
+    # The step
+
+    def backward(self, loss: Tensor, weight: float | Tensor | None = None, **options: Any) -> None:
+        """In place of `loss.backward(**options)`. `weight` is how many items the loss averages."""
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"backward takes the loss as a tensor, not {type(loss).__name__}.")
+        if loss.numel() != 1 and "gradient" not in options:
+            raise ValueError(f"The loss has shape {tuple(loss.shape)}. Take its mean first.")
+        device_type = self._backend.device.type
+        optimizers = self._job.optimizers
+        if torch.is_autocast_enabled(device_type):
+            with torch.autocast(device_type, enabled=False):
+                self.backward(loss, weight, **options)
+        elif optimizers and optimizers[0]._updates_in_backward:
+            backward_and_update(self._stepper, optimizers[0]._window, loss, weight, **options)
+        else:
+            self._stepper.backward(loss, weight, **options)
+
+    @property
+    def sync_gradients(self) -> bool:
+        """Whether the current micro-batch closes the window."""
+        return self._stepper.closes_window()
+
+    def close_window(self) -> None:
+        """Apply every partial window now."""
+        self._stepper.close_window(self._stepper.windows)
+
+    def unscale_gradients(self, optimizer: Optimizer | None = None) -> None:
+        """On a window's last micro-batch, make `.grad` the true gradient ahead of `step`."""
+        if optimizer is not None and not isinstance(optimizer, PreparedOptimizer):
+            raise TypeError("Pass the optimizer that rt.prepare returned.")
+        windows = self._stepper.windows if optimizer is None else [optimizer._window]
+        by_hand.unscale(self._stepper, [window for window in windows if window.backwards])
+
+    def clip_grad_norm_(
+        self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
+    ) -> Tensor | None:
+        """Clip the window's true gradients and return their norm, or None until it closes."""
+        return by_hand.clip_norm(self._stepper, parameters, max_norm, float(norm_type))
+
+    def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+        by_hand.clip_value(self._stepper, parameters, clip_value)
+
+    # Ranks
+
+    @property
+    def rank(self) -> int:
+        return self._backend.collectives.rank
+
+    @property
+    def local_rank(self) -> int:
+        return self._backend.collectives.local_rank
+
+    @property
+    def world_size(self) -> int:
+        return self._backend.collectives.world_size
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def print(self, *values: object, **options: Any) -> None:
+        """Print on the main rank only."""
+        if self.is_main:
+            builtins.print(*values, **options)
+
+    def barrier(self) -> None:
+        self._backend.collectives.barrier()
+
+    def main_first(self) -> AbstractContextManager[None]:
+        """The main rank runs the block, and then the others do."""
+        return operations.main_first(self._backend.collectives, self.device)
+
+    def reduce(self, value: Any, op: ReduceOp = "mean") -> Any:
+        return operations.reduce(self._backend.collectives, self.device, value, op)
+
+    def gather(self, value: Any) -> Any:
+        """Concatenate the ranks' tensors, whose lengths may differ."""
+        return operations.gather(self._backend.collectives, self.device, value)
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        return operations.gather_objects(self._backend.collectives, self.device, value)
+
+    def broadcast(self, value: Any, source: int = 0) -> Any:
+        return operations.broadcast(self._backend.collectives, self.device, value, source)
+
+    def gather_for_metrics(self, value: Any) -> Any:
+        """Like `gather`, without the repeats that even out a prepared loader's last round."""
+        collectives = self._backend.collectives
+        return gather_for_metrics(self._job.loaders, collectives, self.device, value)
+
+    # Checkpoints
+
+    def register(self, name: str, stateful: Any) -> None:
+        """Save and load a generator, or an object with `state_dict` and `load_state_dict`."""
+        methods = [getattr(stateful, method, None) for method in ("state_dict", "load_state_dict")]
+        if not isinstance(name, str):
+            raise TypeError(f"register takes a name and then the object, not {name!r}.")
+        if not (all(map(callable, methods)) or isinstance(stateful, torch.Generator)):
+            raise TypeError(
+                f"{name!r} needs state_dict and load_state_dict. Pass plain values to save(extra=)."
+            )
+        if self._job.registered.setdefault(name, stateful) is not stateful:
+            raise ValueError(f"Another object is registered as {name!r}. Choose a new name.")
+
+    def save(
+        self,
+        directory: str | os.PathLike[str],
+        keep: int | None = None,
+        extra: Any = None,
+        *,
+        background: bool = False,
+    ) -> Path:
+        """Write a checkpoint of the whole job under `directory`. Every rank calls it."""
+        return self._checkpointer().save(directory, keep=keep, extra=extra, background=background)
+
+    def load(self, directory: str | os.PathLike[str], missing_ok: bool = False) -> Any:
+        """Resume from the newest whole checkpoint. Return its `extra`, or None if there is none."""
+        return self._checkpointer().load(directory, missing_ok=missing_ok)
+
+    def export(self, model: nn.Module, path: str | os.PathLike[str]) -> None:
+        """Write the weights as one safetensors file that the unprepared model loads."""
+        self._checkpointer().export(unwrap(model), path)
+
+    def close(self) -> None:
+        """Finish a background save and leave the other ranks. Exiting does so too."""
+        try:
+            if self._checkpoints is not None:
+                self._checkpoints.wait()
+        finally:
+            self._backend.collectives.close()
+
+    def _checkpointer(self) -> "Checkpointer":
+        from halfstep._checkpoint.checkpointer import Checkpointer
+
+        self._checkpoints = self._checkpoints or Checkpointer(self._job)
+        return self._checkpoints
+
+
+def _require(name: str, value: Any, kind: type, wanted: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise TypeError(f"{name} must be {wanted}, not {value!r}.")
+    if not 0 < value <= math.inf:  # type: ignore[operator]
+        raise ValueError(f"{name} must be {wanted}, not {value!r}.")
+
+
+def _resolve(backend: object, precision: object, options: dict[str, Any]) -> Backend:
+    if backend is None or isinstance(backend, str):
+        return get_backend(backend, precision=precision, **options)
+    if isinstance(backend, type) or not isinstance(backend, Backend):
+        raise TypeError(f"backend must be a name or a Backend instance, not {backend!r}.")
+    if options:
+        raise TypeError(f"This backend is already made. Pass {sorted(options)} to get_backend.")
+    if precision is not None and parse_precision(precision) != backend.precision:
+        raise ValueError(f"This backend was made for {backend.precision}, not {precision}.")
+    return backend
