@@ -1,0 +1,121 @@
+"""Turns trees of values into one checkpoint's files, and back.
+
+`shared` is the state that all ranks agree on, and is kept once. `local` is each rank's own.
+"""
+
+import functools
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep._checkpoint import files, values
+from halfstep._checkpoint.manifest import Manifest, files_of
+from halfstep._checkpoint.placement import is_sharded, is_split_by_rows
+from halfstep._checkpoint.tensor_files import Stored, TensorFile, serialize
+
+
+class Snapshot:
+    """One rank's part of a checkpoint. It refers to the live tensors until `detach` is called."""
+
+    def __init__(self, rank: int, shared: Mapping[str, Any], local: Mapping[str, Any]) -> None:
+        self._rank = rank
+        self._tensors: dict[str, Tensor] = {}
+        self._seen: dict[int, tuple[Tensor, dict[str, Any]]] = {}
+        store_shared = self._store if rank == 0 else self._store_shard
+        document = {
+            "shared": {key: values.encode(item, key, store_shared) for key, item in shared.items()},
+            "local": {key: values.encode(item, key, self._store) for key, item in local.items()},
+        }
+        if rank != 0:
+            del document["shared"]
+        for section in document.values():
+            for key, node in section.items():
+                if files.too_deep([[node]]):
+                    raise values.refusal(key, f"it nests deeper than {files.MAX_NESTING} levels")
+        self._text = json.dumps(document, separators=(",", ":")).encode()
+        if len(self._text) > files.MAX_STATE_BYTES:
+            sizes = {k: len(json.dumps(v)) for part in document.values() for k, v in part.items()}
+            reason = f"plain values exceed {files.MAX_STATE_BYTES} bytes. Use tensors or arrays"
+            raise values.refusal(max(sizes, key=sizes.__getitem__), reason)
+        self._seen.clear()
+
+    def detach(self) -> None:
+        """Copy every tensor to the CPU, so that training may go on."""
+        self._tensors = {name: t.detach().to("cpu", copy=True) for name, t in self._tensors.items()}
+
+    def contents(self) -> dict[str, Iterable[bytes | memoryview]]:
+        state_name, tensor_name = files_of(self._rank)
+        return {state_name: [self._text], tensor_name: serialize(self._tensors)}
+
+    def _store_shard(self, tensor: Tensor, address: str) -> dict[str, Any]:
+        return self._store(tensor, address) if is_sharded(tensor) else {}
+
+    def _store(self, tensor: Any, address: str) -> dict[str, Any]:
+        if id(tensor) in self._seen:  # tied weights
+            return self._seen[id(tensor)][1]
+        data, split = tensor, False
+        if is_sharded(tensor):
+            split = is_split_by_rows(tensor)
+            data = tensor.to_local() if split else tensor.full_tensor()
+        elif problem := unstorable(tensor):
+            raise values.refusal(address, problem)
+        name = address
+        while name in self._tensors:
+            name += "+"
+        self._tensors[name] = data
+        node: dict[str, Any] = {"$": "tensor", "name": name, "dtype": str(tensor.dtype)[6:]}
+        node |= {"shape": list(tensor.shape), "split": split, "device": not tensor.is_cpu}
+        self._seen[id(tensor)] = tensor, node  # held, so that its id is not used again
+        return node
+
+
+def unstorable(tensor: Tensor) -> str | None:
+    """Why the bytes of a tensor do not say what it is."""
+    if nn.parameter.is_lazy(tensor):
+        return "it is not initialized yet. Run one batch through the model first"
+    if tensor.is_meta:
+        return "it is on the meta device, and has no values"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "it is not a dense tensor. Convert it to one"
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return f"a {type(tensor).__name__} would need pickle. Convert it to a plain tensor"
+    return None
+
+
+class Archive:
+    """A checkpoint on the disk. Its trees hold `Stored` tensors, which are read on demand."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder = folder
+        self.world_size = manifest.world_size
+        self._sections: dict[tuple[int, str], dict[str, Any]] = {}
+        self._tensor_file = functools.cache(lambda rank: TensorFile(folder / files_of(rank)[1]))
+
+    def shared(self) -> dict[str, Any]:
+        return self._section(0, "shared")
+
+    def local(self, rank: int) -> dict[str, Any]:
+        return self._section(rank, "local")
+
+    def _section(self, rank: int, name: str) -> dict[str, Any]:
+        if (rank, name) not in self._sections:
+            path = self.folder / files_of(rank)[0]
+            document = files.parse_object(files.read_limited(path, files.MAX_STATE_BYTES), path)
+            try:
+                section = values.decode(document[name], functools.partial(self._fetch, rank))
+                self._sections[rank, name] = dict(section)
+            except files.DamagedError:
+                raise
+            except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+                raise files.damaged(path, f"it breaks the format ({error!r})") from error
+        return self._sections[rank, name]
+
+    def _fetch(self, rank: int, node: dict[str, Any]) -> Stored:
+        writers = range(self.world_size) if node["split"] else [rank]
+        holders = [self._tensor_file(writer) for writer in writers]
+        dtype = values.DTYPES[node["dtype"]]
+        return Stored(holders, node["name"], dtype, node["shape"], node["device"])

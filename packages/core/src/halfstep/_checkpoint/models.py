@@ -1,0 +1,91 @@
+"""A model's weights and buffers, under the keys of its own state dict."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep._checkpoint.placement import is_sharded, read_shard
+from halfstep._checkpoint.tensor_files import Stored
+from halfstep._checkpoint.undo import Undo
+from halfstep._checkpoint.values import resolve
+
+
+def capture(model: nn.Module) -> dict[str, Any]:
+    # With keep_vars, tied weights are one object, and are stored once.
+    return dict(model.state_dict(keep_vars=True))
+
+
+def capture_buffers(model: nn.Module) -> dict[str, Any]:
+    """What may differ by rank, such as BatchNorm's statistics."""
+    parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    return {
+        key: value
+        for key, value in capture(model).items()
+        if key not in parameters and not isinstance(value, nn.Parameter) and not is_sharded(value)
+    }
+
+
+def check(model: nn.Module, saved: Mapping[str, Any], label: str) -> list[str]:
+    """Raise ValueError if `saved` does not fit. Returns what will not carry over exactly."""
+    live = capture(model)
+    reshaped, untied, retyped = [], [], []
+    first_keys: dict[int, str] = {}
+    for key, tensor in live.items():
+        if key not in saved or not isinstance(tensor, Tensor) or key.endswith("_extra_state"):
+            continue
+        stored = saved[key]
+        if not isinstance(stored, (Stored, Tensor)):
+            reshaped.append(f"{key} is no tensor in the checkpoint")
+            continue
+        if not nn.parameter.is_lazy(tensor) and stored.shape != tensor.shape:
+            reshaped.append(f"{key} is {list(stored.shape)} there and {list(tensor.shape)} here")
+        elif stored.dtype != tensor.dtype:
+            retyped.append(f"{key} ({stored.dtype} to {tensor.dtype})")
+        first = first_keys.setdefault(id(tensor), key)
+        if isinstance(stored, Stored) and not _equal(stored, saved[first]):
+            untied.append(f"{key} and {first}")
+    problems = {
+        "Missing from the checkpoint": [key for key in live if key not in saved],
+        "Only in the checkpoint": [key for key in saved if key not in live],
+        "Shapes differ": reshaped,
+        "Tied here, but different in the checkpoint": untied,
+    }
+    if any(problems.values()):
+        found = (f"{title}: {some(items)}." for title, items in problems.items() if items)
+        raise ValueError(f"{label} differs. {' '.join(found)}")
+    return [f"{label} has other dtypes, so values are converted: {some(retyped)}"] * bool(retyped)
+
+
+def restore(model: nn.Module, saved: Mapping[str, Any], undo: Undo) -> None:
+    live = model.state_dict()
+    before = {key: _backup(value) for key, value in live.items()}
+    undo.by(_load, model, before, live)
+    _load(model, resolve(dict(saved), _read, live), live)
+
+
+def some(items: Iterable[object], limit: int = 20) -> str:
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def _equal(one: Stored, other: Stored) -> bool:
+    return one.name == other.name or torch.equal(one.read(), other.read())
+
+
+def _read(stored: Stored, like: Any) -> Tensor:
+    return read_shard(stored, like) if is_sharded(like) else stored.read()
+
+
+def _backup(value: Any) -> Any:
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
+        return value
+    return value.clone() if is_sharded(value) else value.to("cpu", copy=True)
+
+
+def _load(model: nn.Module, state: dict[str, Any], template: Any) -> None:
+    # The template carries each layer's version, without which old conversions would run.
+    template.update(state)
+    model.load_state_dict(template)

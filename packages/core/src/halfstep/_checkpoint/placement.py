@@ -1,0 +1,56 @@
+"""Puts stored tensors where their live counterparts are, whole or as this rank's shard."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep._checkpoint.tensor_files import Stored
+
+
+def is_sharded(tensor: object) -> bool:
+    # Importing DTensor takes a second, and none can exist until someone has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_split_by_rows(tensor: Any) -> bool:
+    """Whether joining all ranks' shards, in rank order, gives this DTensor."""
+    from torch.distributed.tensor import Shard
+
+    ranks = list(range(torch.distributed.get_world_size()))
+    return tensor.placements == (Shard(0),) and tensor.device_mesh.mesh.tolist() == ranks
+
+
+def read_shard(stored: Stored, like: Any) -> Tensor:
+    """A DTensor that is spread like `like`, without any communication."""
+    from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+
+    mesh = like.device_mesh
+    if is_split_by_rows(like) and stored.shape[:1] == like.shape[:1]:
+        count = stored.shape[0]
+        chunk = -(-count // mesh.size())
+        start = min(chunk * mesh.get_local_rank(), count)
+        local = stored.read(range(start, min(start + chunk, count))).to(like.device)
+        stride = torch.empty(stored.shape, device="meta").stride()
+        return DTensor.from_local(local, mesh, like.placements, shape=stored.shape, stride=stride)
+    placements = like.placements if stored.shape == like.shape else [Replicate()] * mesh.ndim
+    return distribute_tensor(stored.read().to(like.device), mesh, placements, src_data_rank=None)
+
+
+def read_like(stored: Stored, like: Any, device: torch.device) -> Tensor:
+    """Read to where `like` is. Without one, to `device` if the tensor was saved from a device."""
+    if is_sharded(like):
+        return read_shard(stored, like)
+    if isinstance(like, Tensor):
+        return place_like(stored.read(), like)
+    return stored.read().to(device if stored.on_device else "cpu")
+
+
+def place_like(tensor: Tensor, like: Tensor) -> Tensor:
+    # Fused optimizers take it on trust that state and gradient are laid out like the parameter.
+    dense = like.layout == tensor.layout == torch.strided
+    if dense and not like.is_contiguous() and tensor.shape == like.shape:
+        return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
+    return tensor.to(like.device)

@@ -1,0 +1,240 @@
+"""The whole of a job's state: what is saved, whether it fits, and the order of restoring it."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep._checkpoint import generators, models, optimizers, windows
+from halfstep._checkpoint.archive import Archive, Snapshot
+from halfstep._checkpoint.placement import read_like
+from halfstep._checkpoint.undo import Undo
+from halfstep._checkpoint.values import resolve
+from halfstep._runtime.job import Job
+from halfstep._tree import map_tensors
+
+
+def capture(job: Job, extra: Any, device_state: Mapping[str, Any]) -> Snapshot:
+    backend, names = job.backend, _parameter_names(job)
+    random_state = generators.capture()
+    shared = {
+        "backend": backend.name,
+        "precision": str(backend.precision),
+        "models": [models.capture(model) for model in job.models],
+        "optimizers": [optimizers.capture(each.optimizer, names) for each in job.optimizers],
+        "scaler": job.stepper.scaler.state_dict(),
+    }
+    local = {
+        "buffers": [models.capture_buffers(model) for model in job.models],
+        "schedulers": [
+            {
+                "type": type(each.scheduler).__name__,
+                "state": _without_code(each.state_dict()),
+                "ticked_at": each._ticked_at,
+                "held_call": each._held_call,
+            }
+            for each in job.schedulers
+        ],
+        "loaders": [loader.state_dict() for loader in job.loaders],
+        "accumulation": windows.capture(job.stepper),
+        "registered": {name: _state_of(each) for name, each in job.registered.items()},
+        "random": random_state,
+        "device": device_state,
+        "extra": extra,
+    }
+    return Snapshot(backend.collectives.rank, shared, local)
+
+
+def describe(job: Job) -> dict[str, Any]:
+    """The job in a few words, for the manifest."""
+
+    def listed(items: Any) -> str:
+        return models.some(items) or "none"
+
+    return {
+        "step": max((window.updates for window in job.stepper.windows), default=0),
+        "backend": job.backend.name,
+        "precision": str(job.backend.precision),
+        "models": listed(
+            f"{type(model).__name__} ({sum(map(Tensor.numel, model.parameters())):,} parameters)"
+            for model in job.models
+        ),
+        "optimizers": listed(type(each.optimizer).__name__ for each in job.optimizers),
+        "open windows": listed(f"{w.count} of {w.size}" for w in job.stepper.windows if w.count),
+        "schedulers": listed(type(each.scheduler).__name__ for each in job.schedulers),
+        "loaders": len(job.loaders),
+        "registered": listed(name[:100] for name in job.registered),
+        "torch": str(torch.__version__),
+    }
+
+
+class Restoration:
+    """One checkpoint on its way into one rank's job. `notes` lists what does not carry over."""
+
+    def __init__(self, job: Job, archive: Archive) -> None:
+        self.job, self.archive = job, archive
+        self.ranks = job.backend.collectives
+        self.same_ranks = archive.world_size == self.ranks.world_size
+        self.shared = archive.shared()
+        self.local = archive.local(self.ranks.rank if self.same_ranks else 0)
+        self.notes: list[str] = []
+
+    def check(self) -> None:
+        """Raise ValueError if the checkpoint does not fit. Changes nothing."""
+        job, shared, local = self.job, self.shared, self.local
+        if shared["models"] and not job.models:
+            raise ValueError("It holds a model, and none is prepared. Call rt.prepare first.")
+        for index, model, saved in self._pair("model", job.models, shared["models"]):
+            self.notes += models.check(model, saved, f"Model {index} ({type(model).__name__})")
+        names = _parameter_names(job)
+        for index, each, saved in self._pair("optimizer", job.optimizers, shared["optimizers"]):
+            optimizers.check(each.optimizer, saved, names, f"Optimizer {index}")
+        for index, each, saved in self._pair("scheduler", job.schedulers, local["schedulers"]):
+            if saved["type"] != (kind := type(each.scheduler).__name__):
+                raise ValueError(f"Scheduler {index} is {saved['type']} there and {kind} here.")
+        if len(job.loaders) > (count := len(local["loaders"])):
+            self.notes.append(f"it has no state for loader {count} or later, which start afresh")
+        for index, loader, saved in self._pair("loader", job.loaders[:count], local["loaders"]):
+            self.notes += [f"loader {index}: {n}" for n in loader.check_state(resolve(saved))]
+        for name, each in job.registered.items():
+            if name not in local["registered"]:
+                raise ValueError(
+                    f"It has nothing registered as {name!r}. Register that after load."
+                )
+            if isinstance(each, nn.Module):
+                self.notes += models.check(each, local["registered"][name], f"{name!r}")
+        for name in local["registered"].keys() - job.registered.keys():
+            self.notes.append(f"{name!r} is not restored, as it was not registered before the load")
+
+    def apply(self, undo: Undo, seeded_like_main: bool) -> Any:
+        """Change the live objects, each after its way back is on `undo`. Returns `extra`."""
+        job, shared, local = self.job, self.shared, self.local
+        undo.by(generators.restore, generators.capture())
+        undo.by(job.backend.load_state_dict, job.backend.state_dict())
+        # The user's own code is the likeliest to fail, and costs the least to take back.
+        for name, each in job.registered.items():
+            try:
+                self._restore_object(each, local["registered"][name], undo)
+            except Exception as error:
+                raise ValueError(f"{name!r} refused its state: {error!r}") from error
+        for index, model in enumerate(job.models):
+            models.restore(model, shared["models"][index] | local["buffers"][index], undo)
+        for each, saved in zip(job.optimizers, shared["optimizers"], strict=False):
+            optimizers.restore(each.optimizer, saved, undo)
+        for scheduler, saved in zip(job.schedulers, local["schedulers"], strict=False):
+            undo.by(vars(scheduler).update, dict(vars(scheduler)))
+            self._restore_object(scheduler, saved["state"], undo)
+            scheduler._ticked_at = saved["ticked_at"]
+            scheduler._held_call = resolve(saved["held_call"])
+        self._restore_step(undo)
+        for loader, saved in zip(job.loaders, local["loaders"], strict=False):
+            undo.by(vars(loader).update, dict(vars(loader)))  # a pass may be running
+            undo.by(loader.load_state_dict, loader.state_dict())
+            loader.load_state_dict(resolve(saved))
+        extra = resolve(
+            self.archive.local(0)["extra"] if local["extra"] is None else local["extra"]
+        )
+        job.backend.flush()  # before the generators, since it advances a lazy device's
+        self._restore_generators(seeded_like_main)
+        return {} if extra is None else extra
+
+    def _pair(self, kind: str, live: list[Any], saved: list[Any]) -> list[tuple[int, Any, Any]]:
+        if len(live) > len(saved):
+            raise ValueError(
+                f"It has no state for {kind} {len(saved)}. To start that afresh, prepare it after "
+                "the load."
+            )
+        for index in range(len(live), len(saved)):
+            self.notes.append(
+                f"{kind} {index} is not restored, as it was not prepared before the load"
+            )
+        return [(index, each, saved[index]) for index, each in enumerate(live)]
+
+    def _restore_object(self, target: Any, saved: Any, undo: Undo) -> None:
+        if isinstance(target, nn.Module):
+            models.restore(target, saved, undo)
+            return
+        if isinstance(target, torch.Generator):
+            undo.by(target.set_state, target.get_state())
+            target.set_state(resolve(saved))
+            return
+        live = target.state_dict()
+        undo.by(target.load_state_dict, copy.deepcopy(map_tensors(Tensor.detach, live)))
+        read: Callable[..., Tensor] = functools.partial(read_like, device=self.job.backend.device)
+        target.load_state_dict(resolve(saved, read, live))
+
+    def _restore_step(self, undo: Undo) -> None:
+        stepper, saved = self.job.stepper, self.shared["scaler"]
+        if saved and stepper.scaler.is_enabled():
+            self._restore_object(stepper.scaler, saved, undo)
+        elif saved:
+            self.notes.append("its loss scale is dropped, as this precision needs none")
+        elif stepper.scaler.is_enabled():
+            self.notes.append("it has no loss scale, so that starts afresh")
+        self.notes += windows.restore(
+            stepper,
+            lambda rank: self.archive.local(rank)["accumulation"],
+            self.archive.world_size,
+            undo,
+        )
+
+    def _restore_generators(self, seeded_like_main: bool) -> None:
+        backend, source = self.job.backend, self.ranks.rank
+        there = self.shared["backend"], self.shared["precision"]
+        here = backend.name, str(backend.precision)
+        # fp8 scales mean nothing at another precision, and only the backend knows its own keys.
+        same_device = there == here or (there[0] == here[0] and "fp8" not in (there[1], here[1]))
+        if there != here:
+            note = f"it was saved on {' at '.join(there)}, and resumes on {' at '.join(here)}"
+            lost = [] if same_device else list(self.local["device"])
+            self.notes.append(note + f", without the device's {models.some(lost)}" * bool(lost))
+        if not self.same_ranks:
+            self.notes.append(
+                f"the world size was {self.archive.world_size} and is {self.ranks.world_size}, so "
+                "random numbers will differ, and buffers, registered state and extra are rank 0's"
+            )
+            # Ranks that were seeded alike stay alike, and others must not become so.
+            if seeded_like_main:
+                source = 0
+            elif source >= self.archive.world_size:
+                return
+        saved = self.archive.local(source)
+        if same_device:
+            backend.load_state_dict(resolve(saved["device"]))
+        generators.restore(resolve(saved["random"]))  # last: some devices reseed the CPU too
+
+
+def _parameter_names(job: Job) -> dict[Tensor, str]:
+    """Such as "0:head.weight", after the model's place in the order of preparation."""
+    return {
+        parameter: f"{index}:{name}"
+        for index, model in reversed(list(enumerate(job.models)))
+        for name, parameter in model.named_parameters()
+    }
+
+
+def _state_of(registered: Any) -> Any:
+    if isinstance(registered, torch.Generator):
+        return registered.get_state()
+    return (
+        models.capture(registered) if isinstance(registered, nn.Module) else registered.state_dict()
+    )
+
+
+def _without_code(state: Any) -> Any:
+    """A scheduler's functions come from its constructor, so the live one has them already."""
+    if type(state) is list:
+        return [_without_code(item) for item in state]
+    if type(state) is dict:
+        return {key: _without_code(item) for key, item in state.items() if not _is_code(item)}
+    return state
+
+
+def _is_code(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return bool(value) and all(map(_is_code, value))
+    return inspect.isroutine(value) or isinstance(value, functools.partial)
