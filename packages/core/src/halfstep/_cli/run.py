@@ -86,8 +86,8 @@ def _show_first_failure(folder: Path, failures: dict[int, Any]) -> int:
         how = f"was killed by {failures[rank].signal_name()}" if code < 0 else f"exited with {code}"
         print(f"halfstep run: rank {rank} {how}.", file=sys.stderr)
         return 128 - code if code < 0 else code
-    lines = map(printable, reports[0].traceback.splitlines())
-    print(
-        f"\nhalfstep run: rank {reports[0].rank} failed first.", *lines, sep="\n", file=sys.stderr
-    )
+    first = reports[0]
+    verdict = "waited in vain for another rank" if first.secondary else "failed first"
+    lines = map(printable, first.traceback.splitlines())
+    print(f"\nhalfstep run: rank {first.rank} {verdict}.", *lines, sep="\n", file=sys.stderr)
     return 1

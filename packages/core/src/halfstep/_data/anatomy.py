@@ -1,6 +1,7 @@
 """What a DataLoader is made of, as far as sharding and resuming need to know."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from torch.utils import data
@@ -25,10 +26,11 @@ class Anatomy:
         self.index_field = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self.samplers = _nested_samplers(getattr(loader, self.index_field))
         self.iterable = isinstance(loader.dataset, data.IterableDataset)
-        self.streams = self.iterable or any(
+        self.custom_iteration = any(
             getattr(type(loader), method) is not getattr(DataLoader, method)
             for method in ("__iter__", "_get_iterator")
         )
+        self.streams = self.iterable or self.custom_iteration
         """Whether batches can be had only by iterating, rather than by their indices."""
         self.stock = all(type(sampler) in _STOCK_SAMPLERS for sampler in self.samplers)
         """Whether drawing indices early is known to change nothing."""
@@ -38,9 +40,6 @@ class Anatomy:
             and all(hasattr(loader.dataset, name) for name in ("state_dict", "load_state_dict"))
         )
         self.orderers = [*self.samplers, *([loader.dataset] if self.streams else [])]
-        self.epoch_takers = [
-            part for part in (*self.samplers, loader.dataset) if hasattr(part, "set_epoch")
-        ]
         self.splitter = self._find_splitter()
         """The user's sampler or dataset that already gives each rank its own part, if any."""
         self.splits = self.splitter is not None
@@ -61,11 +60,13 @@ class Anatomy:
 
     def real_rows(self, round_index: int) -> tuple[int, list[int]] | None:
         """Under a DistributedSampler, a round's batch size and each rank's rows before padding."""
-        size = self.batch_size or (1 if self.samplers[0] is self.splitter else None)
-        sampler: Any = self.splitter
-        if size is None or not isinstance(sampler, data.DistributedSampler):
+        *batchers, sampler = self.samplers
+        known = [data.BatchSampler.__iter__] * len(batchers) + [data.DistributedSampler.__iter__]
+        found = [getattr(type(part), "__iter__", None) for part in self.samplers]
+        if sampler is not self.splitter or found != known:
             return None
-        first, total = round_index * size, len(sampler.dataset)  # type: ignore[arg-type]
+        size = self.batch_size or 1
+        first, total = round_index * size, len(sampler.dataset)
         size = min(size, len(sampler) - first)
         owned = (len(range(rank, total, self.world_size)) for rank in range(self.world_size))
         return size, [max(0, min(size, count - first)) for count in owned]
@@ -81,6 +82,33 @@ class Anatomy:
                     f"job has {self.world_size} ranks. Remove it: a prepared loader shards itself."
                 )
         return None
+
+
+class EpochTakers:
+    """Calls `set_epoch` on the loader's parts, except where the user just has."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        parts = (*anatomy.samplers, anatomy.loader.dataset, anatomy.loader)
+        self._parts: list[Any] = [part for part in parts if hasattr(part, "set_epoch")]
+        self._given: list[int | None] = [0] * len(self._parts)
+
+    def give(self, epoch: int, resumed: Sequence[int | None]) -> list[int | None]:
+        """Returns the epochs that the parts then hold. `resumed` is such a list, or empty."""
+        wanted = resumed if len(resumed) == len(self._parts) else [None] * len(self._parts)
+        for part, held, given, want in zip(
+            self._parts, self._held(), self._given, wanted, strict=True
+        ):
+            if held is None or held == given or held < 0:
+                part.set_epoch(epoch if want is None else want)
+        self.take_control()
+        return self._given
+
+    def take_control(self) -> None:
+        self._given = self._held()
+
+    def _held(self) -> list[int | None]:
+        epochs = (getattr(part, "epoch", None) for part in self._parts)
+        return [epoch if isinstance(epoch, int) else None for epoch in epochs]
 
 
 def length_of(sized: Any) -> int | None:

@@ -1,8 +1,8 @@
 """The prepared loader: this rank's batches, on the device, from wherever the job left off."""
 
+import collections
 import copy
 import functools
-import itertools
 import time
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, Protocol
@@ -10,10 +10,12 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import DataLoader
 
-from halfstep._data.anatomy import Anatomy
+from halfstep._data.anatomy import Anatomy, EpochTakers
+from halfstep._data.indexed import IndexedPass
 from halfstep._data.passes import Dealt, Pass, Round
 from halfstep._data.randomness import Generators, PassRandomness, States, as_bytes, as_tensor
 from halfstep._data.state import Misfit, check_pass, describe_pass, describe_setup, resume_pass
+from halfstep._data.streams import StreamPass
 from halfstep._data.workers import Workers
 from halfstep._ranks.exchange import exchange
 from halfstep._tree import map_leaves
@@ -22,7 +24,9 @@ from halfstep.backends._protocols import Backend
 
 class Listener(Protocol):
     def batch_drawn(self, token: Hashable, *, last: bool, filler: bool) -> None: ...
-    def pass_ended(self, token: Hashable, *, exhausted: bool) -> None: ...
+
+    def pass_ended(self, token: Hashable, *, exhausted: bool) -> bool | None:
+        """Returns whether the pass was trained on, or None if nothing has trained yet."""
 
 
 def is_loader(candidate: object) -> bool:
@@ -41,17 +45,14 @@ class PreparedLoader(DataLoader[Any]):
         self._epoch = 0
         self._passes = 0
         self._resume: Mapping[str, Any] | None = None
-        self._attach()
-        self._epochs_given: list[Any] = [0] * len(self._anatomy.epoch_takers)
-
-    def _attach(self) -> None:
-        self._anatomy = Anatomy(self._loader, self._backend.collectives.world_size)
+        self._anatomy = Anatomy(self._loader, backend.collectives.world_size)
         self._workers = Workers(self._anatomy)
+        self._epochs = EpochTakers(self._anatomy)
         owners = [self._loader, *self._anatomy.orderers]
         self._generators = Generators(owners)
-        self._own_generators = Generators(owners, include_global=False)
+        self._own_generators = Generators([*owners, self._loader.dataset], include_global=False)
         self._unfinished: Pass | None = None
-        """The pass that is running or was broken off."""
+        """The pass that is running, or that was broken off and could go on after a load."""
         self._running: list[Pass] = []
         self._ended: Pass | None = None
 
@@ -74,41 +75,42 @@ class PreparedLoader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._leave_unfinished()
-        self._give_epoch()
-        collectives = self._backend.collectives
-        tell = functools.partial(exchange, collectives, self._backend.device, "the loader")
-        split = self._anatomy.splits
-
-        def agree(states: States) -> States:
-            if split or collectives.world_size == 1:
-                return states
-            return tell(None if collectives.rank else states)[0]
-
-        randomness = PassRandomness(self._generators, agree)
-        current = Pass(
-            self._anatomy,
-            self._workers,
-            randomness,
-            tell,
-            collectives.rank,
-            self._epoch,
-            self._passes,
-            split,
-            Round(0, ()),
-        )
+        current = self._new_pass()
         if self._resume:
             resume_pass(current, self._resume["pass"], self._resume["setup"])
-        dealt = current.deal()
+        current.given_epochs = self._epochs.give(self._epoch, current.given_epochs)
+        dealt = iter(()) if current.round.last else current.deal()
         self._resume, self._unfinished = None, current
         return self._serve(current, dealt)
 
+    def _new_pass(self) -> Pass:
+        anatomy, collectives = self._anatomy, self._backend.collectives
+        tell = functools.partial(exchange, collectives, self._backend.device, "the loader")
+
+        def agree(states: States) -> States:
+            if anatomy.splits or collectives.world_size == 1:
+                return states
+            return tell(None if collectives.rank else states)[0]
+
+        return (StreamPass if anatomy.streams else IndexedPass)(
+            anatomy=anatomy,
+            workers=self._workers,
+            randomness=PassRandomness(self._generators, agree),
+            exchange=tell,
+            rank=collectives.rank,
+            epoch=self._epoch,
+            number=self._passes,
+            split=anatomy.splits,
+            round=Round(0, ()),
+        )
+
     def _serve(self, current: Pass, dealt: Dealt) -> Iterator[Any]:
-        token, exhausted = object(), False
+        token, exhausted, with_gradients = object(), False, True
         self._running.append(current)
         try:
             for latest, batch in self._moved(dealt):
                 current.round, current.drawn_at = latest, time.perf_counter_ns()
-                current.trains = torch.is_grad_enabled()
+                with_gradients = torch.is_grad_enabled()
                 # A pass inside this one may have moved them on.
                 self._unfinished, self._epoch = current, current.epoch
                 filler = current.is_filler(current.rank)
@@ -118,18 +120,27 @@ class PreparedLoader(DataLoader[Any]):
         finally:
             self._running.remove(current)
             self._ended = current
-            self._listener.pass_ended(token, exhausted=exhausted)
-        self._finish(current)
+            trained = self._listener.pass_ended(token, exhausted=exhausted)
+            if trained is None:
+                trained = with_gradients and not self._is_peek(current)
+            if exhausted:
+                self._finish(current)
+            elif not trained and self._unfinished is current:
+                self._leave_unfinished()  # An evaluation that was cut short is not resumed.
 
     def _moved(self, dealt: Dealt) -> Dealt:
-        prefetch = self._backend.prefetch
-        if self._anatomy.streams or self._loader.num_workers:
-            return prefetch(dealt, self._move)
-        # This dataset draws from the loop's own generators, so it must not be read early.
-        return itertools.chain.from_iterable(prefetch(iter([one]), self._move) for one in dealt)
+        prefetch, move = self._backend.prefetch, functools.partial(map_leaves, self._move_leaf)
+        rounds: collections.deque[Round] = collections.deque()
 
-    def _move(self, dealt: tuple[Round, Any]) -> tuple[Round, Any]:
-        return dealt[0], map_leaves(self._move_leaf, dealt[1])
+        def batches() -> Iterator[Any]:
+            for latest, batch in dealt:
+                rounds.append(latest)
+                yield batch
+
+        if self._anatomy.streams or self._loader.num_workers:
+            return ((rounds.popleft(), batch) for batch in prefetch(batches(), move))
+        # This dataset draws from the loop's own generators, so it must not be read early.
+        return ((latest, moved) for latest, one in dealt for moved in prefetch(iter([one]), move))
 
     def _move_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -146,28 +157,18 @@ class PreparedLoader(DataLoader[Any]):
 
     def _leave_unfinished(self) -> None:
         left, self._unfinished = self._unfinished, None
-        # A look at the first batch is not an epoch.
-        if left and left.round.position > self._anatomy.world_size:
+        if left and not self._is_peek(left):
             self._finish(left)
 
-    def _give_epoch(self) -> None:
-        for found, given in zip(self._epochs_found(), self._epochs_given, strict=True):
-            if isinstance(found, int) and found != given:  # The user called set_epoch on it.
-                self.set_epoch(found)
-        for part in self._anatomy.epoch_takers:
-            part.set_epoch(self._epoch)
-        self._epochs_given = self._epochs_found()
-
-    def _epochs_found(self) -> list[Any]:
-        return [getattr(part, "epoch", None) for part in self._anatomy.epoch_takers]
+    def _is_peek(self, broken_off: Pass) -> bool:
+        """A look at the first batch is not an epoch."""
+        return broken_off.round.position <= self._anatomy.world_size
 
     # Resuming
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's place in the data. Taking it changes nothing and involves no other rank."""
         current = self._unfinished
-        if current and not current.trains and current not in self._running:
-            current = None  # An evaluation that was cut short starts afresh.
         seed_state = self._workers.seed_state
         own = self._own_generators
         state = {
@@ -191,12 +192,12 @@ class PreparedLoader(DataLoader[Any]):
             if state["worker_seed"] is not None:
                 torch.Generator().set_state(state["worker_seed"])
             notes = []
-            if len(state["generators"]) == len(self._own_generators.capture()):
+            if len(state["generators"]) == len(self._own_generators):
                 self._own_generators.decode(state["generators"])
-            elif state["pass"]:
-                raise Misfit("The loader was saved in mid-epoch with other random generators.")
             else:
-                notes.append("The loader's random generators changed, so its order will differ.")
+                notes.append(
+                    "The loader's random generators changed, so what they draw will differ."
+                )
             if state["dataset"] is not None and not self._anatomy.stateful:
                 notes.append("The dataset's own state is not loaded: that needs num_workers=0.")
             if state["pass"]:
@@ -210,14 +211,14 @@ class PreparedLoader(DataLoader[Any]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass goes on from the saved place."""
         self.check_state(state)
-        self._attach()
+        self._unfinished, self._workers = None, Workers(self._anatomy)
         self._epoch, self._passes = state["epoch"], state["passes"]
-        self._epochs_given = self._epochs_found()
+        self._epochs.take_control()
         self._resume = state["pass"] and copy.deepcopy({k: state[k] for k in ("pass", "setup")})
         if state["worker_seed"] is not None:
             self._workers.seed_state = as_bytes(state["worker_seed"])
         own = self._own_generators
-        if len(state["generators"]) == len(own.capture()):
+        if len(state["generators"]) == len(own):
             own.restore(own.decode(state["generators"]))
         if state["dataset"] is not None and self._anatomy.stateful:
             self._anatomy.load_dataset_state(state["dataset"])

@@ -23,13 +23,20 @@ class Generators:
 
         kinds = (torch.Generator, random.Random, numpy_random.RandomState, numpy_random.Generator)
         held = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
+        # The modules' functions are methods of hidden instances.
+        functions: tuple[Any, ...] = (random.random, numpy_random.get_state)
+        shared = [torch.default_generator, *(function.__self__ for function in functions)]
         own = {
             id(value): value
             for value in held
-            if isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+            if isinstance(value, kinds)
+            and not isinstance(value, random.SystemRandom)
+            and value not in shared
         }
-        shared = [torch.default_generator, random, numpy_random] if include_global else []
-        self._all: list[Any] = [*shared, *own.values()]
+        self._all: list[Any] = [*(shared if include_global else ()), *own.values()]
+
+    def __len__(self) -> int:
+        return len(self._all)
 
     def capture(self) -> States:
         return [_get_state(generator) for generator in self._all]
@@ -126,14 +133,10 @@ def as_bytes(tensor: Tensor) -> bytes:
     return tensor.numpy().tobytes()
 
 
-def _is_python(generator: Any) -> bool:
-    return generator is random or isinstance(generator, random.Random)
-
-
 def _get_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return as_bytes(generator.get_state())
-    if _is_python(generator):
+    if isinstance(generator, random.Random):
         return generator.getstate()
     if hasattr(generator, "get_state"):
         return pickle.dumps(generator.get_state(legacy=False))
@@ -143,7 +146,7 @@ def _get_state(generator: Any) -> Any:
 def _set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(as_tensor(state))
-    elif _is_python(generator):
+    elif isinstance(generator, random.Random):
         generator.setstate(state)
     elif hasattr(generator, "set_state"):
         generator.set_state(pickle.loads(state))
@@ -163,7 +166,7 @@ def _reseed(generator: Any, seed: int) -> None:
 def _encode(generator: Any, state: Any) -> bytes:
     if isinstance(generator, torch.Generator):
         return state
-    plain = state if _is_python(generator) else pickle.loads(state)
+    plain = state if isinstance(generator, random.Random) else pickle.loads(state)
     return json.dumps(plain, default=lambda array: array.tolist()).encode()
 
 
@@ -171,4 +174,8 @@ def _decode(generator: Any, data: bytes) -> Any:
     if isinstance(generator, torch.Generator):
         return data
     plain = json.loads(data)
-    return (plain[0], tuple(plain[1]), plain[2]) if _is_python(generator) else pickle.dumps(plain)
+    return (
+        (plain[0], tuple(plain[1]), plain[2])
+        if isinstance(generator, random.Random)
+        else pickle.dumps(plain)
+    )

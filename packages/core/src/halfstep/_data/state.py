@@ -7,6 +7,8 @@ from halfstep._data.anatomy import Anatomy, length_of
 from halfstep._data.passes import Pass, Round
 from halfstep._data.randomness import Generators
 
+_PASS_KEYS = {"position", "last", "split", "given_epochs", "fingerprint", "starts", "bookmark"}
+
 
 def describe_setup(anatomy: Anatomy) -> dict[str, Any]:
     """What gives a position its meaning."""
@@ -32,6 +34,7 @@ def describe_pass(current: Pass) -> dict[str, Any]:
         "position": latest.position,
         "last": latest.last,
         "split": current.split,
+        "given_epochs": list(current.given_epochs),
         "fingerprint": current.fingerprint,
         "starts": [encode(start) for start in randomness.starts],
         "bookmark": bookmark
@@ -48,6 +51,7 @@ def resume_pass(current: Pass, saved: Mapping[str, Any], setup: Mapping[str, Any
     anatomy, randomness = current.anatomy, current.randomness
     decode = randomness.generators.decode
     randomness.starts = [decode(start) for start in saved["starts"]]
+    current.given_epochs = saved["given_epochs"]
     position = saved["position"]
     if setup["batch_size"] != anatomy.batch_size:
         position = position * setup["batch_size"] // anatomy.batch_size
@@ -64,7 +68,14 @@ def check_pass(
     saved: Mapping[str, Any], setup: Mapping[str, Any], anatomy: Anatomy, generators: Generators
 ) -> list[str]:
     """Raise if the epoch in progress cannot go on here, and list how it would differ."""
+    if missing := _PASS_KEYS - set(saved):
+        raise KeyError(*missing)
     bookmark = saved["bookmark"]
+    if any(len(start) != len(generators) for start in saved["starts"]):
+        raise Misfit(
+            "The loader was saved in the middle of an epoch, with other random generators. "
+            "Pass `generator=` to the loader and its sampler as the saved run did."
+        )
     for states in (*saved["starts"], *(bookmark[k] for k in ("forked", "private") if bookmark)):
         generators.decode(states)
     if not isinstance(saved["position"], int) or saved["position"] < 0:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -44,11 +45,17 @@ def release(holder: object) -> None:
         holders.discard(holder)
 
 
-@atexit.register
 def close() -> None:
     if exists() and dist.group.WORLD in _holders:
         dist.destroy_process_group()
     _holders.clear()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    # After an uncaught error, closing can wait for ranks that are waiting for this one.
+    if not hasattr(sys, "last_value"):
+        close()
 
 
 def _launched() -> bool:

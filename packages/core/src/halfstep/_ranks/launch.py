@@ -1,7 +1,7 @@
 """Runs a function on several ranks of this host, for notebooks and tests."""
 
+import atexit
 import contextlib
-import functools
 import multiprocessing
 import os
 import pickle
@@ -53,7 +53,9 @@ def launch(
         )
     if not callable(fn):
         raise TypeError(f"fn must be a function, not a {type(fn).__name__}.")
-    call = _pickle_call(fn, tuple(args))
+    from halfstep._ranks.shipping import pickle_call
+
+    call = pickle_call(fn, tuple(args))
     if start_method == "forkserver":
         # Making an optimizer imports dynamo, which takes as long as torch itself.
         multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])
@@ -64,7 +66,7 @@ def launch(
         job = _Job(
             folder,
             _environment(nprocs, store.port),
-            torch.get_num_threads() if nprocs == 1 else _thread_count(nprocs),
+            _thread_count(nprocs),
             multiprocessing.get_start_method(allow_none=True),
             (_Inherited(1), _Inherited(2)),
         )
@@ -162,21 +164,22 @@ def _raise_first_failure(folder: Path, codes: list[int]) -> NoReturn:
 
 
 def _run_rank(rank: int, job: _Job) -> None:
-    import cloudpickle
+    from halfstep._ranks.shipping import dumps
 
     try:
         _become_rank(rank, job)
         result = pickle.loads((job.folder / "call").read_bytes())()
         result = map_tensors(lambda tensor: tensor.detach().cpu(), result)
-        (job.folder / f"{rank}.result").write_bytes(cloudpickle.dumps(result))
+        (job.folder / f"{rank}.result").write_bytes(dumps(result))
     except BaseException as error:
         pickled = b""
         # A rank's SystemExit must not end the caller.
         if isinstance(error, Exception):
             with contextlib.suppress(Exception):
-                pickled = cloudpickle.dumps(error)
+                pickled = dumps(error)
         write_report(job.folder, rank, error, pickled)
         sys.exit(1)
+    atexit._run_exitfuncs()  # A forked process would skip them.
     group.close()
 
 
@@ -184,6 +187,7 @@ def _become_rank(rank: int, job: _Job) -> None:
     """Shed what came from the fork server, which may have started long ago."""
     import numpy
 
+    atexit._clear()
     os.environ.clear()
     os.environ.update(job.environment, RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(job.threads)
@@ -209,35 +213,3 @@ def _main_module_hidden() -> Iterator[None]:
         yield
     finally:
         sys.modules["__main__"] = main
-
-
-def _pickle_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
-    import cloudpickle
-
-    call = functools.partial(fn, *args)
-    names = {getattr(part, "__module__", None) for part in (call.func, *call.args)}
-    names -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-    modules = [sys.modules[n] for n in names if n and n in sys.modules and not _importable(n)]
-    with contextlib.ExitStack() as stack:
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        try:
-            return cloudpickle.dumps(call)
-        except (TypeError, pickle.PicklingError) as error:
-            raise TypeError(
-                f"fn, its arguments and the globals that it uses must pickle: {error}. "
-                "Make such objects inside fn."
-            ) from error
-
-
-def _importable(name: str) -> bool:
-    """Whether a new process would find the module. It would not find one loaded by path."""
-    parts, path = name.split("."), None
-    for count in range(1, len(parts) + 1):
-        specs = (finder.find_spec(".".join(parts[:count]), path) for finder in sys.meta_path)
-        spec = next(filter(None, specs), None)
-        if spec is None:
-            return False
-        path = spec.submodule_search_locations or []
-    return True

@@ -126,9 +126,8 @@ def broadcast(collectives: Collectives, device: torch.device, x: Any, source: in
 
 
 @contextlib.contextmanager
-def main_first(collectives: Collectives, device: torch.device | None = None) -> Iterator[None]:
+def main_first(collectives: Collectives, device: torch.device) -> Iterator[None]:
     """Rank 0 runs the block, and then the others do. If it fails on rank 0, they raise too."""
-    device = device or getattr(collectives, "device", torch.device("cpu"))
     tell = functools.partial(exchange, collectives, device, "main_first")
     if collectives.rank:
         if failure := tell(None)[0]:

@@ -27,8 +27,7 @@ def main() -> None:
         while frame and frame.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
             frame = frame.tb_next
         write_report(Path(folder), int(os.environ["RANK"]), error.with_traceback(frame))
-        sys.excepthook(type(error), error, frame)
-        sys.exit(1)
+        raise
 
 
 if __name__ == "__main__":
