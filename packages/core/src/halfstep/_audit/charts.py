@@ -73,18 +73,17 @@ class Charts:
         low = max(min(values), min(limits or [max(values) / 1e9]) / 1e3)
         low, high = min([low, *limits]), max(values + limits)
         axis = _Axis(_top(panel), math.log10(low) - 0.8, math.log10(high) + 0.8)
-        precision = self._report.precision
         yield _heading(
             axis,
             title,
             ("narrow", "largest to median"),
             ("narrow faint", "to 1st percentile"),
-            ("fp32", "in fp32"),
+            ("fp32", "runs in fp32"),
             ("fits", "the format's range"),
             ("over", "overflows"),
             ("under", "flushes to 0"),
         )
-        if precision == "fp8":
+        if self._report.precision == "fp8":
             for index, spread in enumerate(spreads):
                 if spread:
                     yield self._bar(index, axis, spread.floor, spread.ceiling, "fits", 1.02)
@@ -104,6 +103,8 @@ class Charts:
             yield self._bar(index, axis, spread.median, largest, tone)
             if spread.overflowed:
                 yield self._bar(index, axis, max(least, spread.ceiling), largest, "over")
+                centre = f'cx="{self._x(index):.1f}" cy="{axis.y(largest):.1f}"'
+                yield f'<circle class="over" {centre} r="4"/>'
             if least < spread.floor:
                 yield self._bar(index, axis, least, min(largest, spread.floor), "under")
 
@@ -129,9 +130,11 @@ class Charts:
             if layer.total_error == math.inf:
                 yield _rect(self._x(index) - self._step / 2, axis.top, self._step + 0.3, 4, "over")
         for style, errors in series.items():
-            known = [(i, e) for i, e in enumerate(errors) if e is not None and e < math.inf]
-            points = " ".join(f"{self._x(i):.1f},{axis.y(error):.1f}" for i, error in known)
-            yield f'<polyline class="{style}" points="{points}"/>'
+            known = [(index, error) for index, error in enumerate(errors) if error]
+            for finite, stretch in itertools.groupby(known, key=lambda pair: pair[1] < math.inf):
+                points = " ".join(f"{self._x(i):.1f},{axis.y(error):.1f}" for i, error in stretch)
+                if finite:
+                    yield f'<polyline class="{style}" points="{points}"/>'
 
     def _depth(self) -> Iterator[str]:
         """Names under the axis, where there is room: the blocks, and below them their stacks."""
@@ -160,8 +163,9 @@ class Charts:
                 yield f'<path class="over" d="M{x:.1f} {top + 1}l-4 -7h8z"/>'
                 name = wording.label(layer.name)[-48:]
                 width = _LETTER * len(name)
-                start = min(max(x - width / 2, _LEFT), _WIDTH - width)
-                if start >= free:
+                # Centred, or pushed to the right as long as it still spans its marker.
+                start = min(max(x - width / 2, _LEFT, free), _WIDTH - width)
+                if free <= start <= x:
                     yield _text(start, top - 9, name, "over")
                     free = start + width + 12
             facts = zip(wording.COLUMNS[1:], wording.cells(layer)[1:], strict=True)

@@ -7,6 +7,7 @@ repeat its children return what they returned the first time, so only its own ar
 import copy
 import functools
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -104,7 +105,9 @@ class OwnErrors:
         replay = self._replay = _Replay(iter(frame.children))
         args, kwargs = frame.arguments
         try:
-            with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            fp32 = torch.autocast(self._device.type, enabled=False)
+            with fp32, torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 exact = module.forward(*args, **kwargs)
         except Exception:  # It cannot be called twice, so its own error stays unknown.
             return None, None

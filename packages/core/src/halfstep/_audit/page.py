@@ -10,10 +10,10 @@ if TYPE_CHECKING:
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2430; --soft: #5d6878; --line: #d9dee6; --paper: #fff;
-  --shade: #f1f3f7; --blue: #2868c8; --grey: #9aa4b2; --red: #d22f27; --amber: #c97a00;
+  --shade: #f1f3f7; --blue: #2868c8; --grey: #b6bec9; --red: #d22f27; --amber: #c97a00;
   --green: #1d7f4a; --fits: #e4f3e8; }
 @media (prefers-color-scheme: dark) { :root { --ink: #e4e8ee; --soft: #9aa5b5; --line: #323a46;
-  --paper: #14181e; --shade: #1f252e; --blue: #6aa5ff; --grey: #6b7585; --red: #ff6b61;
+  --paper: #14181e; --shade: #1f252e; --blue: #6aa5ff; --grey: #566070; --red: #ff6b61;
   --amber: #f0a830; --green: #56c288; --fits: #1a2e23; } }
 body { margin: 0 auto; padding: 20px; max-width: 1200px; background: var(--paper);
   color: var(--ink); font: 14px/1.45 system-ui, sans-serif; overflow-wrap: anywhere; }

@@ -1,5 +1,6 @@
 """The audit, from its arguments to its report."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 from halfstep._audit.layers import Evidence, is_kept
 from halfstep._audit.own_error import OwnErrors
 from halfstep._audit.report import AuditReport
+from halfstep._audit.results import Trial
 from halfstep._audit.sandbox import Run, Sandbox
 from halfstep._audit.search import Search, locate
 from halfstep._audit.survey import Survey
@@ -56,7 +58,7 @@ def audit(
         tolerance=tolerance,
         fp32_loss=reference.loss,
         fp32_fault=None if reference.finite else describe(locate(sandbox, exact=True)),
-        plain=plain.trial,
+        plain=Trial([], plain.trial.loss_scale, math.nan, None, False) if raised else plain.trial,
         proposal=proposal,
         layers=evidence.layers(plain.outcome, plain.comparisons, plain.trial.loss_scale),
         notes=list(_notes(evidence, raised)),

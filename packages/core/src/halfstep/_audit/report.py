@@ -81,8 +81,8 @@ class AuditReport:
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and the notebook's apart.
-        style = "width:100%;height:900px;border:0"
-        return f'<iframe title="Audit" style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
+        style, content = "width:100%;height:900px;border:0", html.escape(self.to_html())
+        return f'<iframe title="Audit" style="{style}" srcdoc="{content}"></iframe>'
 
     def _trouble(self, layer: Layer) -> tuple[bool, bool, float]:
         return layer.problem is not None, layer.name in self.keep_fp32, layer.own_error or 0.0

@@ -33,7 +33,10 @@ class Layer:
     name: str
     kind: str
     dtype: str
-    """Of its outputs, or of an fp8 layer's inputs. `activations` describes the same tensors."""
+    """Of its outputs, or of an fp8 layer's inputs, once earlier overflows are mended.
+
+    `activations` describes the same tensors.
+    """
     calls: int
     own_error: float | None
     """What its own arithmetic adds, apart from its inputs' and its children's errors."""

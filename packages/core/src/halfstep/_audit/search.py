@@ -104,7 +104,7 @@ class Search:
                 problem: Problem = "gradient overflow" if backward else "forward overflow"
                 self._evidence.traced.setdefault(fault.module, problem)
             return [_parent(fault.module) if is_kept(fault.module, keep) else fault.module]
-        return list(problems) or self._amplifiers(attempt) or self._least_exact(keep)
+        return list(problems) or self._amplifiers(attempt) or self._most_influential(attempt)
 
     def _amplifiers(self, attempt: Attempt) -> list[str]:
         """Where the error leaps, the layer's rounding or its neighbour's is being magnified."""
@@ -128,12 +128,21 @@ class Search:
                 return fresh
         return []
 
-    def _least_exact(self, keep: list[str]) -> list[str]:
-        """For an error without one cause: the tenth of the layers that add the most."""
-        errors = {name: self._evidence.own.errors.get(name) for name in innermost(self._order)}
-        narrow = [name for name, error in errors.items() if error and name]
-        ranked = sorted(narrow, key=lambda name: -(errors[name] or 0))
-        return [name for name in ranked if not is_kept(name, keep)][: math.ceil(len(narrow) / 10)]
+    def _most_influential(self, attempt: Attempt) -> list[str]:
+        """For an error without one cause: the layers whose rounding can move the loss the most.
+
+        To first order that is own error times output times gradient. Each round doubles the list.
+        """
+        influence: dict[str, float] = {}
+        for name in innermost(self._order):
+            error = self._evidence.own.errors.get(name)
+            if name and error and not is_kept(name, attempt.trial.keep_fp32):
+                influence[name] = error
+        for seen in {(c.name, c.backward): c for c in attempt.comparisons}.values():
+            if seen.name in influence:
+                influence[seen.name] *= seen.pair[1].norm / seen.pair[1].shape.numel() ** 0.25
+        ranked = sorted(influence, key=lambda name: -influence[name])
+        return ranked[: max(len(attempt.trial.keep_fp32), math.ceil(len(ranked) / 50))]
 
 
 def locate(

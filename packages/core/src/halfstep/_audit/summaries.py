@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes
 
 from halfstep._tree import tensors_in
 
@@ -30,6 +31,7 @@ class Sketch:
     count as zero, since each precision has its own.
     """
 
+    @_disable_current_modes()
     def __init__(self, tensor: Tensor, divisor: float = 1.0, masks: bool = False) -> None:
         self.shape = tensor.shape
         values = _flat(tensor)
@@ -90,6 +92,7 @@ class Histogram:
         self.peak = 0.0
         self._counts: dict[int, float] = defaultdict(float)
 
+    @_disable_current_modes()
     def add(self, tensor: Tensor, sketch: Sketch) -> None:
         if not sketch.finite or not sketch.peak:
             return

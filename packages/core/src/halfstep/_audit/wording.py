@@ -50,10 +50,10 @@ def headline(report: "AuditReport") -> str:
     if report.fp32_fault:
         return f"{report.model} is not finite even in fp32"
     if not report.verified:
-        return f"{subject} does not match fp32, and no short keep_fp32 list mends it"
+        return f"{subject} fails, and the audit found no keep_fp32 list that passes"
     if count:
         return f"{subject} needs {count} {'module' if count == 1 else 'modules'} in fp32"
-    return f"{subject} matches fp32 on this batch"
+    return f"{subject} passes on this batch as it is"
 
 
 def findings(report: "AuditReport") -> list[str]:
@@ -102,7 +102,7 @@ def _range_findings(layers: list[Layer]) -> Iterable[str]:
     losses = [(x.unscaled_gradients.flushed, x.name) for x in narrow if x.unscaled_gradients]
     share, name = max(losses, key=lambda loss: loss[0], default=(0.0, ""))
     if share > 0.01:
-        yield f"Without loss scaling, {percent(share)} of the gradients of {label(name)} flush to 0."
+        yield f"Without loss scaling, {percent(share)} of the gradients in {label(name)} become 0."
 
 
 def _range_cells(spread: Spread | None) -> list[str]:

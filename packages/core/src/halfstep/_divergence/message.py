@@ -12,7 +12,7 @@ _PHASES = {"input": "input batch", "forward": "forward", "loss": "loss", "backwa
 
 
 def divergence_error(
-    fault: Fault | None, rank: int, skips: int, scales: Sequence[float], limits: Sequence[str]
+    fault: Fault | None, rank: int, skips: int, scales: Sequence[float], caveats: Sequence[str]
 ) -> DivergenceError:
     lines = [f"Training diverged: {skips} updates in a row had non-finite gradients."]
     if fault is None:
@@ -32,7 +32,7 @@ def divergence_error(
     lines.append(f"  recent loss scales: {', '.join(f'{scale:g}' for scale in scales)}")
     if fault is not None:
         lines += [*fault.notes, _advice(fault)]
-    lines += [*limits, "Those updates were skipped, so the weights are the last good ones."]
+    lines += [*caveats, "Those updates were skipped, so the weights are the last good ones."]
     message = "\n".join(map(printable, lines))
     if fault is None:
         return DivergenceError(message, scales=scales)

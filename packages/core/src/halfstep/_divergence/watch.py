@@ -83,7 +83,7 @@ class Watch:
         if streak.hopeless >= HOPELESS_SKIPS:
             self._streaks.clear()
             self._set_active(False)
-            raise divergence_error(fault, rank, streak.skips, streak.scales, self._limits())
+            raise divergence_error(fault, rank, streak.skips, streak.scales, self._caveats())
 
     def _set_active(self, active: bool) -> None:
         if active == self.active:
@@ -95,10 +95,10 @@ class Watch:
             if active and not (compiled and self._backend.lazy):
                 self._trace.add(module)
 
-    def _limits(self) -> list[str]:
-        limits = []
+    def _caveats(self) -> list[str]:
+        caveats = []
         if any(compiled for _, compiled in self._models):
-            limits.append(
+            caveats.append(
                 "A compiled model on a lazy device cannot be traced, so a fault inside it shows as "
                 "one in the loss. Run with compile=False to get the module's name."
                 if self._backend.lazy
@@ -106,8 +106,16 @@ class Watch:
             )
         modules = (child for module, _ in self._models for child in module.modules())
         if any(hasattr(m, "_orig_mod") or getattr(m, "_compiled_call_impl", None) for m in modules):
-            limits.append("Parts that you compiled yourself cannot be traced inside.")
-        return limits
+            caveats.append("Parts that you compiled yourself cannot be traced inside.")
+        norms = (
+            name
+            for module, _ in self._models
+            for name, buffer in module.named_buffers()
+            if name.endswith("running_var") and not buffer.isfinite().all()
+        )
+        if spoiled := next(norms, None):
+            caveats.append(f"Forward has spoiled statistics such as {spoiled!r}: reload those.")
+        return caveats
 
     def _warn_if_only_compiled_code_failed(self) -> None:
         if not self._backend.lazy and any(compiled for _, compiled in self._models):
