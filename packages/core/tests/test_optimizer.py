@@ -214,5 +214,5 @@ def test_a_per_epoch_plateau_scheduler_gets_its_metric():
 
 def test_a_scheduler_whose_optimizer_is_not_prepared_says_so():
     scheduler = torch.optim.lr_scheduler.StepLR(sgd(nn.Linear(1, 1)), 1)
-    with pytest.raises(halfstep.HalfstepError, match="optimizer to rt.prepare"):
+    with pytest.raises(halfstep.HalfstepError, match=r"optimizer to rt\.prepare"):
         halfstep.Runtime("cpu-bf16").prepare(scheduler).step()

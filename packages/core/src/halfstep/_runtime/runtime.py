@@ -26,7 +26,7 @@ from halfstep._step import by_hand
 from halfstep._step.in_backward import backward_and_update
 from halfstep._step.stepper import Settings, Stepper
 from halfstep.backends._protocols import Backend, ReduceOp, Scaler
-from halfstep.backends._registry import get_backend
+from halfstep.backends._registry import get_backend, resolve
 from halfstep.backends._shard_options import parse_shard
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Runtime:
                 raise TypeError(f"{name} must be {wanted}, not {value!r}.")
         parse_shard(shard)
 
-        self._backend = _resolve(backend, precision, backend_options)
+        self._backend = _backend_from(backend, precision, backend_options, bool(shard))
         self._scaler = self._backend.make_scaler(**(scaler or {}))
         scaling = self._scaler.is_enabled()
         if scaling and skip_nonfinite is False:
@@ -276,9 +276,13 @@ def _require(name: str, value: Any, kind: type, wanted: str) -> None:
         raise ValueError(f"{name} must be {wanted}, not {value!r}.")
 
 
-def _resolve(backend: object, precision: object, options: dict[str, Any]) -> Backend:
+def _backend_from(
+    backend: object, precision: object, options: dict[str, Any], shard: bool
+) -> Backend:
     if backend is None or isinstance(backend, str):
-        return get_backend(backend, precision=precision, **options)
+        name, backend_class = resolve(backend, precision)
+        defaults = getattr(backend_class, "shard_options", {}) if shard else {}
+        return get_backend(name, precision=precision, **{**defaults, **options})
     if isinstance(backend, type) or not isinstance(backend, Backend):
         raise TypeError(f"backend must be a name or a Backend instance, not {backend!r}.")
     if options:

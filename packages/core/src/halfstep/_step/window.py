@@ -46,7 +46,7 @@ class Mark(NamedTuple):
 
 
 class Settled(NamedTuple):
-    """Gradients that were reduced and divided ahead of `step`, so that the user can work on them."""
+    """Gradients that were reduced and divided ahead of `step`, for the user to work on."""
 
     norm: Number
     total_weight: Number

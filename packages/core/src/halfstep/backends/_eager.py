@@ -34,6 +34,8 @@ class EagerBackend:
     """`"auto"` takes the available backend with the highest."""
     toy_options: ClassVar[Mapping[str, Any]] = {}
     """What the small models of `halfstep check` and `halfstep demo` need to run on it."""
+    shard_options: ClassVar[Mapping[str, Any]] = {}
+    """What it must be made with for `Runtime(shard=True)`."""
     lazy = False
 
     def __init__(

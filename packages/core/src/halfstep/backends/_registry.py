@@ -40,14 +40,6 @@ def list_backends() -> list[BackendInfo]:
 
 def get_backend(name: str | None = None, *, precision: object = None, **options: Any) -> Backend:
     """Make the named backend, or else the one in `HALFSTEP_BACKEND`. `options` go to it."""
-    if name is None:
-        name = os.environ.get("HALFSTEP_BACKEND")
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"A backend is chosen by its name, not by {name!r}.")
-    if not name:
-        raise BackendNotFoundError(
-            f"Choose a backend: pass its name or 'auto', or set HALFSTEP_BACKEND. {_installed()}"
-        )
     if precision is not None:
         precision = parse_precision(precision)
     name, backend_class = resolve(name, precision)
@@ -57,8 +49,16 @@ def get_backend(name: str | None = None, *, precision: object = None, **options:
     return backend_class(precision=precision, **options)
 
 
-def resolve(name: str, precision: object = None) -> tuple[str, Any]:
+def resolve(name: str | None, precision: object = None) -> tuple[str, Any]:
     """The proper name and the class of the backend that `name` stands for."""
+    if name is None:
+        name = os.environ.get("HALFSTEP_BACKEND")
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"A backend is chosen by its name, not by {name!r}.")
+    if not name:
+        raise BackendNotFoundError(
+            f"Choose a backend: pass its name or 'auto', or set HALFSTEP_BACKEND. {_installed()}"
+        )
     name = _normalize(name)
     if name == "auto":
         name = _best(None if precision is None else parse_precision(precision))

@@ -4,6 +4,8 @@ import copy
 import math
 import shutil
 import tempfile
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -96,7 +98,10 @@ def clipping(make: Make) -> str:
 
 def sharding(make: Make) -> str:
     backend = make()
-    if backend.collectives.world_size == 1 and not getattr(backend, "spmd", False):
+    needs: Mapping[str, Any] = getattr(backend, "shard_options", {})
+    if missing := [f"{k}={v}" for k, v in needs.items() if getattr(backend, k, None) != v]:
+        raise NotApplicable(f"needs the option {', '.join(missing)}")
+    if backend.collectives.world_size == 1 and not needs:
         raise NotApplicable("needs several ranks")
     return invariant(make, max_norm=0.02, shard=True)
 
