@@ -1,11 +1,10 @@
 """`save`, `load` and `export`, as steps that all ranks take, or fail, together."""
 
-import contextlib
 import logging
 import numbers
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, TypeVar
@@ -50,33 +49,33 @@ class Checkpointer:
             logger.warning("Nothing is saved to %s: this is a dry run.", printable(directory))
             return Path(directory)
         failure = f"Cannot save to {directory}"
-        with self._undisturbed() as device_state:
-            self.wait()
-            snapshot = self._everywhere(failure, state.capture, self._job, extra, device_state)
-            about = state.describe(self._job)
-            about["saved"] = datetime.now(timezone.utc).isoformat(timespec="seconds")
-            if background:
-                self._everywhere(failure, snapshot.detach)
-            draft_name, name = self._on_main(failure, folders.begin, run, about["step"])
-            draft = run / draft_name
+        self.wait()
+        self._flush_backward()
+        snapshot = self._everywhere(failure, state.capture, self._job, extra)
+        about = state.describe(self._job)
+        about["saved"] = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        if background:
+            self._everywhere(failure, snapshot.detach)
+        draft_name, name = self._on_main(failure, folders.begin, run, about["step"])
+        draft = run / draft_name
 
-            def write() -> None:
+        def write() -> None:
+            with folders.discarded_on_error(draft):
+                folders.contribute(draft, self._rank, snapshot.contents())
+
+        def publish() -> None:
+            if self._rank == 0:
                 with folders.discarded_on_error(draft):
-                    folders.contribute(draft, self._rank, snapshot.contents())
+                    folders.publish(draft, run / name, self._world_size, about)
+                if keep is not None:
+                    folders.prune(run, keep, self._damaged)
 
-            def publish() -> None:
-                if self._rank == 0:
-                    with folders.discarded_on_error(draft):
-                        folders.publish(draft, run / name, self._world_size, about)
-                    if keep is not None:
-                        folders.prune(run, keep, self._damaged)
-
-            if background:
-                failure = f"The background save to {directory} failed"
-                self._pending = BackgroundSave([write, publish], failure)
-            else:
-                self._everywhere(failure, write)
-                self._everywhere(failure, publish)
+        if background:
+            failure = f"The background save to {directory} failed"
+            self._pending = BackgroundSave([write, publish], failure)
+        else:
+            self._everywhere(failure, write)
+            self._everywhere(failure, publish)
         return Path(directory) / name
 
     def wait(self) -> None:
@@ -88,24 +87,22 @@ class Checkpointer:
 
     def load(self, directory: PathLike, missing_ok: bool = False) -> Any:
         path = Path(directory).resolve()
-        with self._undisturbed():
-            self.wait()
-            found = self._on_main(f"Cannot read {directory}", folders.find, path)
-            if not found and missing_ok:
-                return None
-            if not found:
-                raise CheckpointError(
-                    f"There is no checkpoint in {printable(directory)}. "
-                    "Pass missing_ok=True to start afresh in that case."
-                )
-            restoration = self._open_newest(found)
-            failure = f"{restoration.archive.folder} does not fit this job"
-            self._everywhere(failure, restoration.check)
-            seeds = self._gather(torch.initial_seed())
+        self.wait()
+        found = self._on_main(f"Cannot read {directory}", folders.find, path)
+        if not found and missing_ok:
+            return None
+        if not found:
+            raise CheckpointError(
+                f"There is no checkpoint in {printable(directory)}. "
+                "Pass missing_ok=True to start afresh in that case."
+            )
+        restoration = self._open_newest(found)
+        failure = f"{restoration.archive.folder} does not fit this job"
+        self._everywhere(failure, restoration.check)
+        seeds = self._gather(torch.initial_seed())
         with Undo() as undo:
             outcome = _attempt(restoration.apply, undo, seeds[self._rank] == seeds[0])
-            with self._undisturbed():
-                extra = self._agree(failure, outcome)
+            extra = self._agree(failure, outcome)
         if self._rank == 0:
             for note in restoration.notes:
                 logger.warning(printable(f"Loading {restoration.archive.folder.name}: {note}."))
@@ -118,9 +115,8 @@ class Checkpointer:
         if self._backend.dry_run():
             logger.warning("Nothing is exported to %s: this is a dry run.", printable(path))
             return
-        with self._undisturbed():
-            weights = self._everywhere(failure, export.gather_weights, module, self._rank == 0)
-            self._on_main(failure, export.write_weights, weights, target)
+        weights = self._everywhere(failure, export.gather_weights, module, self._rank == 0)
+        self._on_main(failure, export.write_weights, weights, target)
 
     def _open_newest(self, found: list[Path]) -> state.Restoration:
         def open_whole(folder: Path) -> state.Restoration:
@@ -142,19 +138,10 @@ class Checkpointer:
             return restoration
         raise CheckpointError(f"No whole checkpoint is left. {' '.join(problems)}")
 
-    @contextlib.contextmanager
-    def _undisturbed(self) -> Iterator[dict[str, Any]]:
-        """Yields the device's state and keeps it: on a lazy one, each flush moves the generator."""
-        device_state = self._backend.state_dict()
-        # A step leaves nothing queued, and to cut the user's own graph would compile anew.
+    def _flush_backward(self) -> None:
+        """A step leaves nothing queued, and to cut a graph of the user's would compile anew."""
         if any(window.reached and not window.stale for window in self._job.stepper.windows):
             self._backend.flush()
-        try:
-            yield device_state
-        finally:
-            if self._backend.lazy:
-                with torch.random.fork_rng(devices=[]):
-                    self._backend.load_state_dict(device_state)
 
     def _everywhere(self, failure: str, action: Callable[..., T], *args: Any) -> T:
         """Run `action` on every rank. If it fails on one, raise on all."""

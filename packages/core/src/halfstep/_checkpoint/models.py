@@ -1,5 +1,6 @@
 """A model's weights and buffers, under the keys of its own state dict."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -86,6 +87,7 @@ def _backup(value: Any) -> Any:
 
 
 def _load(model: nn.Module, state: dict[str, Any], template: Any) -> None:
-    # The template carries each layer's version, without which old conversions would run.
-    template.update(state)
-    model.load_state_dict(template)
+    # A state dict carries each layer's version, without which old conversions would run.
+    versioned = copy.copy(template)
+    versioned.update(state)
+    model.load_state_dict(versioned)

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from halfstep._runtime.job import Job
 from halfstep._tree import map_tensors
 
 
-def capture(job: Job, extra: Any, device_state: Mapping[str, Any]) -> Snapshot:
+def capture(job: Job, extra: Any) -> Snapshot:
     backend, names = job.backend, _parameter_names(job)
     random_state = generators.capture()
     shared = {
@@ -43,7 +43,7 @@ def capture(job: Job, extra: Any, device_state: Mapping[str, Any]) -> Snapshot:
         "accumulation": windows.capture(job.stepper),
         "registered": {name: _state_of(each) for name, each in job.registered.items()},
         "random": random_state,
-        "device": device_state,
+        "device": backend.state_dict(),
         "extra": extra,
     }
     return Snapshot(backend.collectives.rank, shared, local)
@@ -138,7 +138,7 @@ class Restoration:
         extra = resolve(
             self.archive.local(0)["extra"] if local["extra"] is None else local["extra"]
         )
-        job.backend.flush()  # before the generators, since it advances a lazy device's
+        job.backend.flush()  # or the copies would become part of the first step's graph
         self._restore_generators(seeded_like_main)
         return {} if extra is None else extra
 

@@ -1,15 +1,12 @@
-"""One rank's accumulation windows, with the gradients that they hold.
-
-A rank holds `scale / (unit * accumulate)` times its weighted sum of gradients. Only the sum over
-the ranks reaches the update, so a window can be dealt out anew to any number of them.
-"""
+"""One rank's accumulation windows, with the gradients that they hold."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from halfstep._checkpoint.conversion import deal
 from halfstep._checkpoint.placement import place_like, read_like
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._checkpoint.undo import Undo
@@ -50,13 +47,18 @@ def _capture(stepper: Stepper, window: Window) -> dict[str, Any]:
     # What is left of an applied update only waits for a zero_grad, which may precede the load.
     wanted = window.holds_gradients or not window.stale
     result = window.last_step
+    # Once its last backward has run, sharding has zeros for parameters that it never reached.
+    unused = {p for p in window.hidden if p.grad is not None}.difference(*_used_sets(window))
     return {name: getattr(window, field) for name, field in _COUNTERS.items()} | {
         "gradients": by_parameter(lambda slot: slot.grad if wanted else None),
         "set_aside": by_parameter(lambda slot: window.set_aside.get(slot, Held(None)).grad),
-        "settled": window.settled and list(window.settled),
+        "settled": window.settled and window.settled._asdict(),
+        "unused": [at for at, p in enumerate(window.parameters()) if p in unused],
         "last_batch": any(mark.last for mark in window.marks.values()),
         "owes_clip": bool(window.clips),
-        "last_step": [result.status, result.scale, result.grad_norm, result.reason],
+        "last_step": {
+            name: getattr(result, name) for name in ("status", "scale", "grad_norm", "reason")
+        },
         "closed": window in stepper.units.closed,
         "idle": window in stepper.units.idle,
     }
@@ -81,7 +83,7 @@ def restore(
     if alike:
         state = saved_by(stepper.backend.collectives.rank)
     else:
-        state = _deal(stepper, [saved_by(rank) for rank in range(world_size)], notes)
+        state = deal(stepper, [saved_by(rank) for rank in range(world_size)], notes)
 
     units.unit, units.overflowed = _numbers(stepper, state["unit"]), state["overflowed"]
     units.unit_is_shared = state["unit_is_shared"]
@@ -94,6 +96,10 @@ def restore(
     for reducer in stepper.reducers:
         with reducer.during_backward(False, stepper.alone):
             pass  # which tells it that there are local gradients to reduce
+    for window, saved in pairs:
+        parameters = window.parameters()
+        for used in _used_sets(window):
+            used.difference_update(parameters[at] for at in saved["unused"])
     for window in stepper.windows:
         window.stamp = window.take_stamp()
     if any(window.reached and not window.stale for window in stepper.windows):
@@ -104,8 +110,8 @@ def restore(
 def _restore(stepper: Stepper, window: Window, saved: Mapping[str, Any]) -> None:
     for name, field in _COUNTERS.items():
         setattr(window, field, _numbers(stepper, saved[name]))
-    window.settled = saved["settled"] and Settled(*_numbers(stepper, saved["settled"]))
-    window.last_step = StepResult(*saved["last_step"])
+    window.settled = saved["settled"] and Settled(**_numbers(stepper, saved["settled"]))
+    window.last_step = StepResult(**saved["last_step"])
     closes = saved["last_batch"] and window.reached and not window.stale
     window.marks = {"resumed": Mark(last=True, filler=False)} if closes else {}
     window.clips = [_report_lost_clip] if saved["owes_clip"] else []
@@ -119,75 +125,14 @@ def _restore(stepper: Stepper, window: Window, saved: Mapping[str, Any]) -> None
                 window.set_aside[slot] = Held(_place(held, slots[0], slot))
 
 
-def _deal(stepper: Stepper, ranks: Sequence[Any], notes: list[str]) -> dict[str, Any]:
-    """The state of one rank of this job, with an equal share of what all saved ranks held."""
-    units = stepper.units
-    dealt = [_pool(ranks, index, units.world_size) for index in range(len(stepper.windows))]
-    typical = [sum([w["weight"], *w["pending_weights"][:1]]) / _batches(w) for w in dealt]
-    unit = (max(typical, default=0.0) or 1.0) if units.scaling and stepper._weighted else 1.0
-    for index, (window, share) in enumerate(zip(stepper.windows, dealt, strict=True)):
-        # With one micro-batch to an update, the next one's weight will count as 1.
-        divisor = 1.0 if stepper._weighted else typical[index] or 1.0
-        share["weight"] /= divisor
-        share["latest_weight"] /= divisor
-        share["pending_weights"] = [weight / divisor for weight in share["pending_weights"]]
-        target = stepper.scaler.get_scale() / (unit * units.accumulate * units.world_size * divisor)
-        sources = [(rank["windows"][index], target * _worth(rank, index)) for rank in ranks]
-        for layer in ("gradients", "set_aside"):
-            # A sharded parameter's local gradient goes in its second slot.
-            share[layer] = [
-                [None] * (len(slots) - 1) + [_sum(sources, layer, position)]
-                for position, slots in enumerate(_slots(window))
-            ]
-        if count := share["micro_batches"]:
-            note = f"optimizer {index}'s open window of {count} micro-batches was converted"
-            if count >= units.accumulate:
-                note += ", and the next micro-batch will close it as a larger one"
-            notes.append(note + ("" if divisor == 1 else ", in which that has the mean weight"))
-    overflowed = ranks[0]["overflowed"]
-    return {"unit": unit, "unit_is_shared": True, "overflowed": overflowed, "windows": dealt}
-
-
-def _pool(ranks: Sequence[Any], index: int, world_size: int) -> dict[str, Any]:
-    windows = [rank["windows"][index] for rank in ranks]
-
-    def share(weights: Sequence[Any]) -> float:
-        return sum(float(resolve(weight)) for weight in weights) / world_size
-
-    pending = [weight for window in windows for weight in window["pending_weights"][:1]]
-    return windows[0] | {
-        "weight": share([window["weight"] for window in windows]),
-        "latest_weight": share([window["latest_weight"] for window in windows]),
-        "pending_weights": [share(pending)] if pending else [],
-        "settled": None,
-    }
-
-
-def _batches(saved: Mapping[str, Any]) -> int:
-    return saved["micro_batches"] + bool(saved["pending_weights"]) or 1
-
-
-def _worth(rank: Mapping[str, Any], index: int) -> float:
-    """What turns the gradients that a rank saved into its weighted sum."""
-    worth = float(resolve(rank["unit"])) * rank["accumulate"] / (rank["scale"] or 1.0)
-    settled = rank["windows"][index]["settled"]
-    return worth / (float(resolve(settled[2])) or 1.0) if settled else worth
-
-
-def _sum(sources: Sequence[tuple[Any, float]], layer: str, position: int) -> Tensor | None:
-    total = None
-    for saved, factor in sources:
-        for gradient in saved[layer][position]:
-            if gradient is not None:
-                term = resolve(gradient) * factor
-                total = term if total is None else total + term
-    return total
-
-
 def _slots(window: Window) -> list[list[Any]]:
     """For each parameter, itself and the place where sharding keeps its unreduced gradient."""
     hidden: Mapping[Any, Any] = window.hidden
     return [[p, hidden[p]] if p in hidden else [p] for p in window.parameters()]
+
+
+def _used_sets(window: Window) -> list[set[Tensor]]:
+    return [getattr(reducer, "_used", set()) for reducer in window.reducers]
 
 
 def _place(gradient: Stored | Tensor | None, parameter: Tensor, slot: Any) -> Tensor | None:
