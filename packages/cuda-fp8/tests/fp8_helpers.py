@@ -29,9 +29,8 @@ def transformer_engine_from(folder):
     """Import Transformer Engine afresh from this folder. With None, it is not installed."""
 
     def take_modules():
-        names = [name for name in sys.modules if "transformer_engine" in name.partition(".")[0]]
-        names += {"halfstep_cuda_fp8._transformer_engine"} & sys.modules.keys()
-        return {name: sys.modules.pop(name) for name in names if not name.startswith("test_")}
+        ours = "transformer_engine", "halfstep_cuda_fp8._transformer_engine"
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(ours)}
 
     before = take_modules()
     with pytest.MonkeyPatch.context() as patch:

@@ -1,6 +1,7 @@
 """Every recipe on a real GPU, with the real libraries. What the machine lacks is skipped."""
 
 import copy
+import functools
 import importlib.util
 
 import pytest
@@ -18,15 +19,14 @@ from fp8_helpers import (
 from torch import nn
 
 import halfstep
+from halfstep.testing import BackendTests
 
 pytestmark = needs_gpu
 
 
 @pytest.fixture(params=RECIPES)
 def make(request):
-    def make():
-        return halfstep.get_backend("cuda-fp8", recipe=request.param, **EVERY_LAYER)
-
+    make = functools.partial(halfstep.get_backend, "cuda-fp8", recipe=request.param, **EVERY_LAYER)
     if request.param not in TORCHAO_RECIPES and not importlib.util.find_spec("transformer_engine"):
         pytest.skip("Transformer Engine is not installed")
     try:
@@ -36,6 +36,12 @@ def make(request):
             raise
         pytest.skip(str(error))
     return make
+
+
+class TestConformance(BackendTests):
+    @pytest.fixture
+    def make_backend(self, make):
+        return make
 
 
 def network():

@@ -68,12 +68,14 @@ def test_an_empty_batch_gives_zero_gradients(make):
     assert all(gradient.count_nonzero() == 0 for gradient in gradients)
 
 
-@pytest.mark.parametrize("bias", [True, False])
-def test_the_output_can_change_in_place(make, bias):
-    backend, inputs = make(), torch.randn(128, 128)
+@pytest.mark.parametrize(("bias", "tokens"), [(True, 5), (False, 5), (False, 128)])
+def test_the_output_can_change_in_place(make, bias, tokens):
+    backend, inputs = make(), torch.randn(tokens, 128)
     plain = nn.Sequential(nn.Linear(128, 128, bias), nn.SiLU(inplace=True))
     model = backend.place(copy.deepcopy(plain))
     assert_fp8_close(run(model, inputs, backend.autocast), run(plain, inputs))
+    with backend.autocast():
+        assert model(inputs)._base is None  # FSDP2 loses its hook on a view that changes.
 
 
 def test_a_nan_is_not_rounded_away(make):
@@ -268,7 +270,11 @@ class CudaRules(TorchDispatchMode):
             return NotImplemented
         if func is torch.ops.aten._scaled_mm.default:
             self.calls += 1
-            func(*map(self.on_meta, args), **kwargs or {})
+            expected = func(*map(self.on_meta, args), **kwargs or {})
+            left, right, left_scale, right_scale = args[:4]
+            if left_scale.numel() > 1:  # Older CPU kernels have no row-wise scales.
+                product = (left.float() * left_scale) @ (right.float() * right_scale)
+                return product.to(expected.dtype)
         return func(*args, **kwargs or {})
 
     @staticmethod

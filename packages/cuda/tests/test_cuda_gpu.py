@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import warnings
 
 import pytest
@@ -10,8 +11,15 @@ from cuda_helpers import needs_gpu
 from torch import nn
 
 import halfstep
+from halfstep.testing import BackendTests
 
 pytestmark = needs_gpu
+
+
+class TestConformance(BackendTests):
+    @pytest.fixture
+    def make_backend(self):
+        return functools.partial(halfstep.get_backend, "cuda")
 
 
 def mlp():

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
@@ -38,6 +38,7 @@ class CudaFp8Backend(CudaBackend):
     name = "cuda-fp8"
     precisions = ("fp8",)
     priority = -1
+    toy_options: ClassVar[Mapping[str, Any]] = {"min_features": 16}
 
     def __init__(
         self,

@@ -56,7 +56,9 @@ class Float8Linear(Converted, nn.Linear):
         output = self._engine.linear(self._kernel, rows)
         if padding:
             output = output[:count]
-        return output.reshape(*input.shape[:-1], output.shape[-1])
+        # As in torch.matmul, autograd need not know of this view of a temporary. If it did, an
+        # in-place change would be refused on torchao, and would drop FSDP2's backward hook.
+        return torch.ops.aten._unsafe_view(output, (*input.shape[:-1], output.shape[-1]))
 
 
 class FusedLayerNorm(Converted, nn.LayerNorm):

@@ -34,6 +34,4 @@ class TorchaoEngine(Engine):
                 return self.linear(kernel, rows)
         # Autocast has done its part, and would only round an emulated matmul's operands again.
         with torch.autocast(rows.device.type, enabled=False):
-            output = kernel(rows)
-        # Without a bias, torchao returns a view that autograd forbids changing in place.
-        return output.clone() if kernel.bias is None else output
+            return kernel(rows)
