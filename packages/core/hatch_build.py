@@ -11,10 +11,11 @@ from typing import Any
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 
-class SiblingHook(MetadataHookInterface):  # type: ignore[type-arg, unused-ignore]
+class SiblingHook(MetadataHookInterface):
     def update(self, metadata: dict[str, Any]) -> None:
         def resolve(requirements: list[str]) -> list[str]:
-            return [self._locate(name, metadata["version"]) for name in requirements]
+            located = [self._locate(name, metadata["version"]) for name in requirements]
+            return [requirement for requirement in located if requirement]
 
         metadata["dependencies"] = resolve(self.config["dependencies"])
         metadata["optional-dependencies"] = {
@@ -22,7 +23,7 @@ class SiblingHook(MetadataHookInterface):  # type: ignore[type-arg, unused-ignor
             for extra, requirements in self.config.get("extras", {}).items()
         }
 
-    def _locate(self, name: str, version: str) -> str:
+    def _locate(self, name: str, version: str) -> str | None:
         if not name.startswith("halfstep"):
             return name
         packages = Path(self.root).resolve().parent
@@ -32,6 +33,8 @@ class SiblingHook(MetadataHookInterface):  # type: ignore[type-arg, unused-ignor
         clone = packages.parent
         # pip deletes its own clone after the build, so siblings must come from the origin.
         if (clone / ".git").exists() and _is_pips_clone(clone):
+            if folder == "core":
+                return None  # the user named it, perhaps by a branch, and a second URL would clash
             origin = _git(clone, "remote", "get-url", "origin")
             if origin.startswith(("/", "file:///")):
                 origin = "file://localhost" + origin.removeprefix("file://")

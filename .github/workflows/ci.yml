@@ -1,0 +1,45 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  nox:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test, slow, xla, ipex, transformer-engine, release]
+        python: ["3.11"]
+        include:
+          - { target: "compatibility(python3.10)", python: "3.10" }
+          - { target: "compatibility(python3.13)", python: "3.13" }
+          - { target: "compatibility(newest-torch)", python: "3.11" }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python tools/run.py "$TARGET"
+        env:
+          TARGET: ${{ matrix.target }}
+
+  api:
+    if: github.event_name == 'pull_request'
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python tools/run.py api -- "$BASE"
+        env:
+          BASE: ${{ github.event.pull_request.base.sha }}

@@ -1,0 +1,170 @@
+"""The project's targets. Run them with nox, or with `python tools/run.py TARGET`.
+
+An environment with torch takes minutes and gigabytes, so targets share a few of them, which live
+outside the checkout (HALFSTEP_ENVIRONMENTS, or ~/.cache/halfstep) and are reused.
+"""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).resolve().parent
+sys.path.insert(0, str(ROOT))
+
+from tools.run import ENVIRONMENTS, python_in  # noqa: E402
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["test"]
+
+PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
+TORCH = {
+    "main": ["torch==2.13.0"],
+    "xla": ["torch==2.9.0", "torch-xla==2.9.0"],
+    "ipex": ["torch==2.8.0", "intel-extension-for-pytorch==2.8.0"],
+}
+RUNTIME = ["cloudpickle", "numpy", "safetensors", "tqdm", "xxhash", "hatchling", "editables"]
+PYTEST = ["pytest==9.2.0", "pytest-timeout", "pytest-xdist", "hypothesis==6.177.3"]
+LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "types-tqdm"]
+PARTNERS = ["torchao==0.18.0", "transformers==5.27.1", "schedulefree==1.4.1", "lomo-optim==0.1.1"]
+EXAMPLES = ["peft==0.22.0", "scikit-learn"]
+RELEASE = ["build", "twine", "griffe==2.4.1"]
+PEERS = ["accelerate==1.16.0", "lightning-fabric==2.6.6", "matplotlib"]
+# Each pytest worker takes one core.
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+
+
+def environment(session, name, *requirements, torch=None, python=sys.executable):
+    """A Python with one torch, the requirements, and this checkout's packages."""
+    version = session.run(python, "-c", "import sys; print(*sys.version_info[:2])", silent=True)
+    home = ENVIRONMENTS / f"{name}-py{'.'.join(version.split())}"
+    record = home / "installed.txt"
+    if not record.exists():
+        session.run(python, "-m", "venv", "--clear", home)
+        record.touch()
+    python, torch = python_in(home), torch or TORCH[name]
+    pip = [python, "-m", "pip", "install", "--quiet"]
+    installed = record.read_text().split()
+    if missing := [each for each in (*torch, *RUNTIME, *requirements) if each not in installed]:
+        session.run(*pip, *torch, *missing)
+        record.write_text(" ".join([*installed, *missing]))
+    editable = [word for package in PACKAGES for word in ("--editable", package)]
+    session.run(*pip, "--no-deps", "--no-build-isolation", *editable, log=False)
+    return python
+
+
+def pytest(session, python, *arguments):
+    workers = ["-n", "auto", "--maxprocesses=4", "--dist=loadfile"]
+    session.run(
+        python, "-m", "pytest", "-q", *workers, *arguments, *session.posargs, env=ONE_THREAD
+    )
+
+
+@nox.session
+def demo(session):
+    """Train a small language model on the CPU."""
+    python = environment(session, "main")
+    session.chdir(session.invoked_from)
+    session.run(python, "-m", "halfstep", "demo", "--backend", "cpu-bf16", *session.posargs)
+
+
+@nox.session
+def test(session):
+    """Lint, types, the repository's rules and the quick tests."""
+    python = environment(session, "main", *PYTEST, *LINTERS, *PARTNERS)
+    session.run(python, "-m", "ruff", "check")
+    session.run(python, "-m", "ruff", "format", "--check")
+    session.run(python, "-m", "mypy", "--cache-dir", ENVIRONMENTS / "mypy")
+    session.run(python, "-m", "tools.check_repository")
+    pytest(session, python, "-m", "not slow and not xla and not ipex and not gpu")
+
+
+@nox.session
+def slow(session):
+    """The tests that download models, compile, or install the packages."""
+    python = environment(session, "main", *PYTEST, *PARTNERS, *EXAMPLES, *RELEASE)
+    pytest(session, python, "-m", "slow and not xla and not ipex and not gpu")
+
+
+@nox.session
+def xla(session):
+    """The xla backend and Neuron's XLA stack, on the real torch-xla."""
+    python = environment(session, "xla", *PYTEST)
+    session.run(python, "-c", "import torch_xla", env={"PJRT_DEVICE": "CPU"})  # or all would skip
+    pytest(session, python, "-m", "xla")
+
+
+@nox.session
+def ipex(session):
+    """IPEX, and the step on the oldest torch that we support."""
+    python = environment(session, "ipex", *PYTEST)
+    session.run(python, "-c", "import intel_extension_for_pytorch")  # or its tests would skip
+    paths = ["packages/core", "packages/cpu-bf16"]
+    paths += ["integration_tests/test_ipex.py", "integration_tests/test_rank_steps.py"]
+    pytest(session, python, *paths, "-m", "ipex or not slow")
+
+
+@nox.session
+def gpu(session):
+    """The tests that need an NVIDIA GPU. Without one, they skip and say why."""
+    python = environment(session, "main", *PYTEST, *PARTNERS)
+    session.run(python, "-m", "pytest", "-q", "-m", "gpu", *session.posargs)
+
+
+@nox.session(name="transformer-engine")
+def transformer_engine(session):
+    """Check the names that we use against the source in Transformer Engine's wheel."""
+    python = environment(session, "main")
+    session.run(python, "tools/check_transformer_engine.py", ENVIRONMENTS / "transformer-engine")
+
+
+@nox.session
+@nox.parametrize(
+    ("interpreter", "torch"),
+    [
+        nox.param("python3.10", "torch==2.13.0", id="python3.10"),
+        nox.param("python3.13", "torch==2.13.0", id="python3.13"),
+        nox.param(sys.executable, "torch>2.13", id="newest-torch"),
+    ],
+)
+def compatibility(session, interpreter, torch):
+    """The quick tests on the oldest and newest Python, and on the newest torch."""
+    if not shutil.which(interpreter):
+        session.error(f"{interpreter} is not on PATH.")
+    name = "main" if [torch] == TORCH["main"] else "newest"
+    tools = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "torchao", "transformers"]
+    python = environment(session, name, *tools, torch=[torch], python=interpreter)
+    pytest(session, python, "-m", "not slow and not xla and not ipex and not gpu")
+
+
+@nox.session
+def benchmark(session):
+    """Speed, beside hand-written PyTorch and the peers: `-- NAME [--backend NAME]`."""
+    arguments = session.posargs or ["peers"]
+    if "xla" in arguments:
+        python = environment(session, "xla")
+    else:
+        python = environment(session, "main", *PARTNERS, *PEERS)
+    session.run(python, "-m", f"tools.benchmarks.{arguments[0]}", *arguments[1:])
+
+
+@nox.session
+def release(session):
+    """Build and check all the wheels and sdists, in dist/."""
+    session.run(environment(session, "main", *RELEASE), "-m", "tools.release", "dist")
+
+
+@nox.session
+def api(session):
+    """Fail if the public API breaks a program written against `-- COMMIT`, or the last tag."""
+    tags = session.run("git", "tag", "--merged", "HEAD", "--sort=-creatordate", silent=True)
+    bases = session.posargs or tags.split()
+    if not bases:
+        session.skip("there is no release tag yet; name a commit after --")
+    python = environment(session, "main", *RELEASE)
+    for package in PACKAGES:
+        source = os.path.relpath(package / "src", ROOT)
+        (module,) = (path.parent.name for path in (package / "src").glob("*/__init__.py"))
+        session.run(python, "-m", "griffe", "check", module, "-s", source, "--against", bases[0])
