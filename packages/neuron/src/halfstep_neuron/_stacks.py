@@ -44,7 +44,9 @@ def why_no_stack() -> str:
             f"torch-neuronx {found} did not register torch.neuron with torch {torch.__version__}. "
             "`python -m torch_neuronx.collect_env` shows why."
         )
-    return f"torch-neuronx {found} is the XLA stack, which needs libneuronxla and torch-xla. {_INSTALL}"
+    return (
+        f"torch-neuronx {found} is the XLA stack, and lacks libneuronxla or torch-xla. {_INSTALL}"
+    )
 
 
 def chips() -> int:

@@ -28,7 +28,7 @@ def _has_tpu() -> bool:
 
 
 class XlaBackend(EagerBackend):
-    """With `spmd`, one process drives all of the host's devices, and splits each batch over them."""
+    """With `spmd`, one process drives the host's devices, and splits each batch over them."""
 
     name = "xla"
     device_type = "xla"

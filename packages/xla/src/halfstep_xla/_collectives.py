@@ -2,7 +2,7 @@
 
 Sums of device tensors stay in the graph. All else is read by the host anyway, so it goes over gloo,
 where a new shape costs no compile and a wait can time out. Without gloo, as under
-`torch_xla.launch`, it uses the device too. XLA's CPU device has no collectives, and uses gloo alone.
+`torch_xla.launch`, it uses the device too. XLA's CPU device cannot sum, and uses gloo alone.
 """
 
 from typing import Any

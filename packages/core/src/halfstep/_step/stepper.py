@@ -150,7 +150,8 @@ class Stepper:
             for window in self.windows:
                 window.marks[token] = Mark(last, filler)
 
-    def pass_ended(self, token: Hashable, exhausted: bool) -> None:
+    def pass_ended(self, token: Hashable, exhausted: bool) -> bool | None:
+        """Return whether the loop trained on that pass, or None if it has not trained at all."""
         trained = [window for window in self.windows if token in window.passes]
         for window in self.windows:
             window.marks.pop(token, None)
@@ -160,6 +161,7 @@ class Stepper:
         # The loop passed over the last batch, or stepped on it more than once.
         if exhausted and any(window.count for window in trained):
             self.close_window(trained)
+        return bool(trained) if any(window.steps for window in self.windows) else None
 
     def pending_weight(self, window: Window) -> Number:
         """Check the micro-batch in progress, and return its weight."""

@@ -1,0 +1,130 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from halfstep._cli import bench
+from halfstep._cli.main import main
+from halfstep._demo.training import Training
+
+FACTORY = """
+import torch
+
+def wide():
+    model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(6)))
+    x = torch.randn(4096, 16)
+    return model, lambda model: model(x).square().mean()
+
+def overflowing():
+    return torch.nn.Linear(4, 4), lambda model: model(torch.full((2, 4), 1e6)).mean()
+
+def wrong():
+    return 3
+"""
+
+
+def losses(output):
+    return list(map(float, re.findall(r"loss \w+ +([\d.]+)", output)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_the_demo_learns_a_short_text_in_any_encoding(encoding, tmp_path, capsys):
+    text = tmp_path / "text"
+    text.write_text("Un café, s'il vous plaît.\r\n" * 8, encoding)
+    assert main(["demo", "--text", str(text), "--steps", "12", "--precision", "float16"]) == 0
+    output = capsys.readouterr().out
+    before, after = losses(output)
+    assert after < before - 1
+    assert re.search(r"tokens per second +[\d,]+\nskipped steps +\d+", output)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["demo", "--text", "absent"], "No such file"),
+        (["demo", "--text", "empty"], "is empty"),
+        (["demo", "--text", "."], "directory"),
+        (["demo", "--backend", "cpu"], "cpu-bf16"),
+        (["demo", "--backend", "cpu-bf16", "--precision", "fp8"], "cannot serve fp8"),
+        (["check", "cpu-bf16", "--option", "fast=1"], "fast_path"),
+        (["bench", "absent:factory"], "Cannot import"),
+        (["bench", "factories.py:wrong"], "returned int"),
+        (["bench", "factories"], "module:factory"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, cause, folder, capsys):
+    assert main(arguments) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "empty").touch()
+    (tmp_path / "factories.py").write_text(FACTORY)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_demo_saves_and_resumes_to_the_same_weights(number, folder, monkeypatch):
+    def interrupted(training):
+        for loss in run(training):
+            if training.done == 3:
+                signal.raise_signal(number)
+            yield loss
+
+    def weights(name):
+        (checkpoint,) = sorted(path for path in (folder / name).iterdir() if path.is_dir())[-1:]
+        tensors = {}
+        for file in checkpoint.rglob("*.safetensors"):
+            tensors |= load_file(file)
+        return tensors
+
+    run = Training.run
+    assert main(["demo", "--steps", "6", "--out", "whole"]) == 0
+    monkeypatch.setattr(Training, "run", interrupted)
+    assert main(["demo", "--steps", "6", "--out", "halves"]) == 128 + number
+    assert main(["demo", "--steps", "6", "--out", "halves"]) == 0
+    assert weights("whole")
+    torch.testing.assert_close(weights("halves"), weights("whole"), rtol=0, atol=0)
+
+
+def test_the_demo_runs_on_two_ranks():
+    command = [sys.executable, "-m", "halfstep", "run", "--nproc", "2", "-m", "halfstep", "demo"]
+    output = subprocess.check_output([*command, "--steps", "10"], text=True)
+    before, after = losses(output)
+    assert "2 ranks" in output
+    assert after < before - 0.5
+
+
+def test_bench_measures_time_memory_and_drift(folder, capsys):
+    assert main(["bench", "factories.py:wide", "--backend=cpu-bf16", "--rounds=2", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    rows = {row["precision"]: row for row in report["precisions"]}
+    assert 0 == rows["fp32"]["drift"] < rows["fp16"]["drift"] < rows["bf16"]["drift"] < 0.05
+    activations = 6 * 4096 * 16 * 4
+    assert activations < rows["fp32"]["peak_bytes"] < 2 * activations
+    assert report["recommendation"] in rows
+
+
+def test_bench_leaves_out_a_precision_that_diverges(folder, capsys):
+    assert main(["bench", "factories.py:overflowing", "--backend=cpu-bf16", "--rounds=2"]) == 0
+    assert "fp16 is left out" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("speed", "drift", "choice"), [(0.5, 0.01, "bf16"), (0.5, 0.4, "fp32"), (0.99, 0.01, "fp32")]
+)
+def test_bench_recommends_what_is_both_faster_and_faithful(speed, drift, choice):
+    rows = [
+        {"precision": "fp32", "over_fp32": 1, "drift": 0, "peak_bytes": 9},
+        {"precision": "bf16", "over_fp32": speed, "drift": drift, "peak_bytes": 6},
+    ]
+    assert bench.recommend(rows)["recommendation"] == choice

@@ -1,0 +1,1 @@
+"""Times, weighs and compares the precisions of one backend on one model."""
