@@ -129,17 +129,14 @@ def test_shares_and_headroom_are_those_of_a_cast(factor):
     assert spread.headroom == pytest.approx(math.log2(65504 / values.abs().max().item()))
 
 
-def test_every_overflow_is_found_in_one_pass():
-    model = network(nn.Sequential(*(m for _ in range(8) for m in excursion_between_linears())))
-    report = halfstep.audit(model, regression)
-    assert list(problems(report)) == [f"body.middle.{index}" for index in range(0, 16, 2)]
-    assert report.keep_fp32 == list(problems(report))
-
-
-def excursion_between_linears():
-    linear = nn.Linear(16, 16)
-    nn.init.eye_(linear.weight)
-    return planted.Excursion(), linear
+@pytest.mark.parametrize("fault", [planted.Excursion, planted.GradientExcursion])
+def test_an_overflow_in_every_block(fault):
+    blocks = [nn.Sequential(nn.Linear(16, 16), fault()) for _ in range(8)]
+    for block in blocks:
+        nn.init.eye_(block[0].weight)
+    report = halfstep.audit(network(nn.Sequential(*blocks)), regression)
+    assert report.keep_fp32 == [f"body.middle.{index}.1" for index in range(8)]
+    assert report.verified
 
 
 def test_a_parents_own_code_is_told_from_its_childrens():

@@ -202,6 +202,7 @@ def test_a_frozen_model_is_judged_by_its_loss():
         ((batch(),), TypeError, "run must be a function"),
         ((lambda model: regression(model).item(),), TypeError, "float tensor"),
         ((lambda model: model(batch()[0]),), ValueError, "one number"),
+        ((torch.autocast("cpu")(regression),), ValueError, "entered autocast"),
         ((lambda model: regression(network()),), ValueError, "must call the model"),
     ],
 )

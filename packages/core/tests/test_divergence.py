@@ -214,6 +214,18 @@ def test_a_healthy_optimizer_does_not_hide_a_sick_one():
                 each.zero_grad()
 
 
+def test_one_forward_may_feed_several_losses():
+    job = Job(nn.ModuleList([network(), network(Excursion())]))
+
+    def run(model):
+        healthy, sick = regression(model[0]), regression(model[1])
+        job.rt.backward(healthy)
+        return sick
+
+    with job.rt.autocast():
+        assert address(job.diverge(run)) == ("1.body.middle", "forward")
+
+
 def test_back_offs_never_raise_and_leave_no_hooks():
     job = Job(network(), scaler={"init_scale": 2.0**60})
     job.train(steps=15)

@@ -21,7 +21,8 @@ class Fp8Weight(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             if func is functional.linear and not kwargs and isinstance(args[1], cls):
-                inputs, weight, bias = (*args, None)[:3]
+                inputs, weight = args[:2]
+                bias = args[2] if len(args) > 2 else None
                 device_type = inputs.device.type
                 if torch.is_autocast_enabled(device_type) and inputs.numel():
                     with torch.autocast(device_type, enabled=False):

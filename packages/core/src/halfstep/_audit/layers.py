@@ -98,14 +98,13 @@ class Evidence:
         return [(found[key], wanted[key]) for key in keys if key in found and key in wanted]
 
     def _in_fp16(self, keep: Collection[str]) -> list[str]:
-        narrow = [name for name, dtype in self.own.dtypes.items() if dtype == torch.float16]
+        narrow = (name for name, dtype in self.own.dtypes.items() if dtype == torch.float16)
         # A container may just hand on the output of a child that is now in fp32.
+        around = {ancestor for name in keep for ancestor in ancestors(name)}
         return [
             name
             for name in narrow
-            if name in self.survey.magnitudes
-            and not is_kept(name, keep)
-            and not any(is_kept(kept, [name]) for kept in keep)
+            if name in self.survey.magnitudes and name not in around and not is_kept(name, keep)
         ]
 
     def _gradient_peak(self, name: str) -> float:
@@ -121,18 +120,25 @@ class Evidence:
         return any(h.error_from_steps(step) > _UNDERFLOW_ERROR for h in histograms)
 
 
+def ancestors(name: str) -> list[str]:
+    """The modules around this one, from the model inwards."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:depth]) for depth in range(len(parts))]
+
+
 def is_kept(name: str, keep: Collection[str]) -> bool:
-    return any(kept in ("", name) or name.startswith(f"{kept}.") for kept in keep)
+    return any(each in keep for each in (name, *ancestors(name)))
 
 
 def innermost(names: Iterable[str]) -> list[str]:
     listed = list(names)
-    return [a for a in listed if not any(b != a and is_kept(b, [a]) for b in listed)]
+    outer = {ancestor for name in listed for ancestor in ancestors(name)}
+    return [name for name in listed if name not in outer]
 
 
 def outermost(names: Iterable[str]) -> list[str]:
-    listed = list(dict.fromkeys(names))
-    return [a for a in listed if not is_kept(a, [b for b in listed if b != a])]
+    listed = dict.fromkeys(names)
+    return [name for name in listed if not any(each in listed for each in ancestors(name))]
 
 
 def _spread(histogram: Histogram, dtype: torch.dtype, scale: float) -> Spread | None:

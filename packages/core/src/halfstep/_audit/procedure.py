@@ -41,6 +41,8 @@ def audit(
     if not tolerance > 0:
         raise ValueError(f"tolerance must be above 0, not {tolerance!r}.")
     model = unwrap(model)
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
     sandbox = Sandbox(getattr(model, "_orig_mod", model), run, precision)
 
     survey = Survey(histograms=True, fp8_layers=sandbox.fp8_layers)

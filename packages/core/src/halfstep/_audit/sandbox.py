@@ -15,7 +15,7 @@ from halfstep._audit.kernels import Kernels
 from halfstep._audit.summaries import Sketch, relative_error
 from halfstep._checkpoint import generators
 from halfstep._precision import AUTOCAST_DTYPES, Precision
-from halfstep._runtime.keep_fp32 import run_in_fp32, widen
+from halfstep._runtime.keep_fp32 import HALF_DTYPES, run_in_fp32, widen
 from halfstep._tree import map_tensors, tensors_in
 
 Run = Callable[[Any], Tensor]
@@ -61,6 +61,8 @@ class Sandbox:
             raise ValueError("The model has weights without values. Load them, or run it once.")
         if any(hasattr(tensor, "to_local") for tensor in tensors):
             raise ValueError("The model is sharded. Audit it before rt.prepare, in one process.")
+        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+            raise ValueError("The audit cannot look into TorchScript. Pass the unscripted model.")
         self.model = model
         self.precision = precision
         self.device = tensors[0].device if tensors else torch.get_default_device()
@@ -96,7 +98,10 @@ class Sandbox:
             stack.callback(kernels.restore)
             stand_ins = stack.enter_context(self._stand_ins(exact))
             batch: list[Sketch] = []
-            for handle in (*run_in_fp32(self.model, keep, self.device.type), *self._edges(batch)):
+            for handle in (
+                *run_in_fp32(self.model, keep, self.device.type),
+                *self._edges(batch, exact),
+            ):
                 stack.enter_context(handle)
             stack.callback(observer.close)
             observer.add(self.model)
@@ -138,6 +143,7 @@ class Sandbox:
                 widen(weight.data), weight.requires_grad
             )
             for weight in self.model.parameters()
+            if weight.requires_grad or weight.dtype in HALF_DTYPES or id(weight) in narrow
         }
         buffers = {id(buffer): widen(buffer.detach()).clone() for buffer in self.model.buffers()}
         tables: list[dict[str, Any]] = [
@@ -156,10 +162,15 @@ class Sandbox:
                 table.clear()
                 table.update(original)
 
-    def _edges(self, batch: list[Sketch]) -> list[Any]:
+    def _edges(self, batch: list[Sketch], exact: bool) -> list[Any]:
         """Hooks that note the batch, and widen what enters and leaves, as a prepared model does."""
 
         def enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            if exact and torch.is_autocast_enabled(self.device.type):
+                raise ValueError(
+                    "run(model) entered autocast, so there is no fp32 run to compare with. "
+                    "Let it call the model that it is given, and leave the precision to the audit."
+                )
             if not batch:
                 tensors = tensors_in((args, kwargs))
                 usable = (t for t in tensors if t.numel() and not (t.is_complex() or t.is_nested))

@@ -1,6 +1,7 @@
 """Looks for a short keep_fp32 list, and runs each one that it considers."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -93,18 +94,27 @@ class Search:
         keep, scale = attempt.trial.keep_fp32, attempt.trial.loss_scale
         problems = self._evidence.problems(keep, scale)
         if not attempt.outcome.finite:
-            if overflows := [name for name, problem in problems.items() if "overflow" in problem]:
-                return overflows
-            fault = locate(self._sandbox, keep=keep, scale=scale)
-            if fault is None or fault.module is None:
-                # The fault is in the loss, where the last layer's rounding may have caused it.
-                return innermost(self._order)[-1:]
-            backward = fault.phase == "backward"
-            if fault.dtype == torch.float16:
-                problem: Problem = "gradient overflow" if backward else "forward overflow"
-                self._evidence.traced.setdefault(fault.module, problem)
-            return [_parent(fault.module) if is_kept(fault.module, keep) else fault.module]
+            overflows = [name for name, problem in problems.items() if "overflow" in problem]
+            return overflows or self._traced(keep, scale)
         return list(problems) or self._amplifiers(attempt) or self._most_influential(attempt)
+
+    def _traced(self, keep: list[str], scale: float) -> list[str]:
+        """For non-finite values that the statistics do not explain."""
+        fault = locate(self._sandbox, keep=keep, scale=scale)
+        if fault is None or fault.module is None:
+            # They arise in the loss, where the last layer's rounding may have caused them.
+            return innermost(self._order)[-1:]
+        if is_kept(fault.module, keep):
+            return [_parent(fault.module)]
+        if fault.dtype == torch.float16:
+            backward = fault.phase == "backward"
+            problem: Problem = "gradient overflow" if backward else "forward overflow"
+            self._evidence.traced[fault.module] = problem
+        # A trace finds one at a time. After two at the same place in a block, take every block's.
+        place = _place_in_block(fault.module)
+        if place in map(_place_in_block, keep):
+            return [name for name in self._order if _place_in_block(name) == place]
+        return [fault.module]
 
     def _amplifiers(self, attempt: Attempt) -> list[str]:
         """Where the error leaps, the layer's rounding or its neighbour's is being magnified."""
@@ -152,6 +162,10 @@ def locate(
     trace = Trace()
     sandbox.step(trace, exact=exact, keep=list(keep), scale=scale)
     return blame(trace.take()[0])
+
+
+def _place_in_block(name: str) -> str:
+    return re.sub(r"\b\d+\b", "*", name, count=1)
 
 
 def _parent(name: str) -> str:

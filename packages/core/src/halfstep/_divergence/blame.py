@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from halfstep._divergence.error import Phase
-from halfstep._divergence.trace import Call, Operation, Pass, Reading, fetch, read
+from halfstep._divergence.trace import Call, Node, Operation, Pass, Reading, fetch, read
 
 
 @dataclass(frozen=True)
@@ -90,10 +90,10 @@ def _follow_forward(one: Pass) -> tuple[_Origin | None, list[_Origin], _Origin |
 
 def _follow_backward(one: Pass) -> Fault | None:
     """The node that began the first run of non-finite gradients to reach a parameter."""
-    origins: dict[Operation, Operation] = {}
+    origins: dict[Node, Operation] = {}
     for operation in one.operations:
         inherited = not all(reading.finite for reading in operation.incoming)
-        origin = origins.get(operation, operation) if inherited else operation
+        origin = origins.get(operation.node, operation) if inherited else operation
         for reading, taker in operation.outgoing:
             if reading.finite:
                 continue
@@ -102,7 +102,7 @@ def _follow_backward(one: Pass) -> Fault | None:
                 continue
             values = [*origin.incoming, *(reading for reading, _ in origin.outgoing)]
             dtype = next(reading.dtype for reading in values if not reading.finite)
-            call, note = origin.call, f"The autograd node is {origin.name}."
+            call, note = origin.node.call, f"The autograd node is {origin.node.name}."
             name, kind = (call.name, type(call.module).__name__) if call else (None, None)
             return Fault("backward", name, kind, dtype, _largest(values), (note,))
     return None

@@ -73,13 +73,20 @@ class Call:
 
 
 @dataclass(eq=False)
-class Operation:
+class Node:
     """One autograd node. `call` made it, or is None for code outside the models."""
 
     name: str
     call: Call | None
-    incoming: list[Reading] = field(default_factory=list)
-    outgoing: list[tuple[Reading, "Operation | None"]] = field(default_factory=list)
+
+
+@dataclass
+class Operation:
+    """One run of a node."""
+
+    node: Node
+    incoming: list[Reading]
+    outgoing: list[tuple[Reading, Node | None]]
     """Each gradient with the node that takes it, or None where it goes to a leaf."""
 
 
@@ -87,9 +94,9 @@ class Operation:
 class Pass:
     """The forward calls that led to one loss, and its backward."""
 
-    events: list[tuple[Call, bool]] = field(default_factory=list)
+    events: list[tuple[Call, bool]]
     """Each call twice: as it starts (False) and as it ends (True)."""
-    loss: list[Reading] = field(default_factory=list)
+    loss: list[Reading]
     operations: list[Operation] = field(default_factory=list)
 
     def readings(self) -> Iterable[Reading]:
@@ -105,7 +112,8 @@ class Trace:
     """Hooks every module of the models until `close`."""
 
     def __init__(self) -> None:
-        self._forward = Pass()
+        self._events: list[tuple[Call, bool]] = []
+        self._latest = self._events
         self._passes: list[Pass] = []
         self._stack: list[Call] = []
         self._handles: list[RemovableHandle] = []
@@ -123,9 +131,9 @@ class Trace:
             handle.remove()
 
     def loss(self, loss: Tensor) -> None:
-        self._forward.loss = read(loss)
-        self._passes.append(self._forward)
-        self._forward = Pass()
+        # One forward may feed several losses.
+        self._latest, self._events = self._events or self._latest, []
+        self._passes.append(Pass(self._latest, read(loss)))
         self._stack.clear()
         self._claim_nodes(loss, None)
 
@@ -141,7 +149,7 @@ class Trace:
         call = Call(name, module, parent, [] if recomputing() else read((args, kwargs)))
         self._stack.append(call)
         if not recomputing():
-            self._forward.events.append((call, False))
+            self._events.append((call, False))
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if not self._stack or self._stack[-1].module is not module:
@@ -150,7 +158,7 @@ class Trace:
         self._claim_nodes(output, call)
         if not recomputing():
             call.outputs = read(output)
-            self._forward.events.append((call, True))
+            self._events.append((call, True))
 
     def _claim_nodes(self, tree: Any, call: Call | None) -> None:
         """Hook the autograd nodes behind these tensors that no earlier call has claimed."""
@@ -160,7 +168,7 @@ class Trace:
             node = waiting.pop()
             if node is None or hasattr(node, "variable") or self._key in node.metadata:
                 continue
-            node.metadata[self._key] = Operation(node.name(), call)
+            node.metadata[self._key] = Node(node.name(), call)
             claimed.append(node)
             waiting += [following for following, _ in node.next_functions]
         for node in claimed:
@@ -171,12 +179,10 @@ class Trace:
             ]
             node.register_hook(functools.partial(self._ran, node.metadata[self._key], takers))
 
-    def _ran(self, claim: Operation, takers: Any, outgoing: Any, incoming: Any) -> None:
-        if not self._passes:
-            return
-        claim.incoming = read(incoming)
-        claim.outgoing = [(one, taker) for index, taker in takers for one in read(outgoing[index])]
-        self._passes[-1].operations.append(claim)
+    def _ran(self, node: Node, takers: Any, outgoing: Any, incoming: Any) -> None:
+        if self._passes:
+            sent = [(one, taker) for index, taker in takers for one in read(outgoing[index])]
+            self._passes[-1].operations.append(Operation(node, read(incoming), sent))
 
 
 def hookable_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
