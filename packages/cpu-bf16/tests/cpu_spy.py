@@ -29,7 +29,7 @@ def heavy_kernels():
 def only_fp32_kernels():
     with heavy_kernels() as calls:
         yield
-    assert not calls["16-bit"], calls
+    assert not calls["16-bit"], calls["16-bit"]
     assert calls["fp32"]
 
 

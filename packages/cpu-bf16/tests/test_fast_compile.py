@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from halfstep_cpu_bf16 import CpuBackend
 
+pytestmark = pytest.mark.usefixtures("no_product_is_tiny")
+
 slow = pytest.mark.slow
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=slow)]
 

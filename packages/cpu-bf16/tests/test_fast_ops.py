@@ -10,6 +10,8 @@ from torch import nn
 
 from halfstep_cpu_bf16 import CpuBackend
 
+pytestmark = pytest.mark.usefixtures("no_product_is_tiny")
+
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 attention = F.scaled_dot_product_attention
 QKV = [(2, 2, 6, 8)] * 3

@@ -13,6 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from halfstep_cpu_bf16 import CpuBackend
 
+pytestmark = pytest.mark.usefixtures("no_product_is_tiny")
+
 
 @pytest.fixture
 def backend():

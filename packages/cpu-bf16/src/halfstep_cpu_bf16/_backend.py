@@ -1,32 +1,43 @@
 """The cpu-bf16 backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from halfstep.backends import EagerBackend
-from halfstep_cpu_bf16 import _context, _dispatch, _hardware
+from halfstep.backends import EagerBackend, Reducer
+from halfstep_cpu_bf16 import _context, _dispatch, _hardware, _ipex
 
 
 class CpuBackend(EagerBackend):
     """bf16, fp16 or fp32 on the CPU.
 
     `fast_path` runs the heavy 16-bit kernels through fp32. By default it is on where the CPU has
-    no instructions for the precision.
+    no instructions for the precision. `ipex` applies Intel Extension for PyTorch.
     """
 
     name = "cpu-bf16"
     device_type = "cpu"
 
     def __init__(
-        self, precision: object = None, *, fast_path: bool | None = None, **options: Any
+        self,
+        precision: object = None,
+        *,
+        fast_path: bool | None = None,
+        ipex: bool = False,
+        **options: Any,
     ) -> None:
         if fast_path is not None and not isinstance(fast_path, bool):
             raise TypeError(f"fast_path must be True, False or None, not {fast_path!r}.")
+        if not isinstance(ipex, bool):
+            raise TypeError(f"ipex must be True or False, not {ipex!r}.")
+        if ipex:
+            _ipex.load()
         super().__init__(precision, **options)
+        self.ipex = ipex
         self.fast_path = self.precision != "fp32" and (
             not _hardware.is_native(self.precision) if fast_path is None else fast_path
         )
@@ -60,6 +71,23 @@ class CpuBackend(EagerBackend):
     @_dispatch.hide_from_dynamo
     def autocast(self) -> AbstractContextManager[Any]:
         return _context.autocast(super().autocast, self.fast_path)
+
+    def place(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> nn.Module:
+        module = super().place(module, keep_fp32)
+        if self.ipex:
+            _ipex.optimize_model(module)
+        return module
+
+    def distribute(
+        self, module: nn.Module, shard: Any = False, keep_fp32: Collection[str] = ()
+    ) -> Reducer:
+        if self.ipex and shard:
+            raise ValueError("IPEX cannot work on sharded parameters. Drop ipex=True or shard.")
+        return super().distribute(module, shard, keep_fp32)
+
+    def tune(self, module: nn.Module, optimizer: Optimizer) -> None:
+        if self.ipex:
+            _ipex.fuse_step(optimizer)
 
     def compile(self, module: nn.Module, **options: Any) -> Callable[..., Any]:
         if self.fast_path:

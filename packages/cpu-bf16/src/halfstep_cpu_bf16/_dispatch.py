@@ -12,6 +12,7 @@ Backward runs outside the context, so the switch also marks whatever will run th
 """
 
 import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable
@@ -28,14 +29,21 @@ from halfstep_cpu_bf16 import _kernels
 _C: Any = torch._C
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+
+def _key_set(*names: str) -> Any:
+    sets = (_C.DispatchKeySet(_C._parse_dispatch_key(name)) for name in names)
+    return functools.reduce(operator.or_, sets)
+
+
 _SWITCH_NAME, _KERNEL_NAME = "DeferredInit", "CustomRNGKeyId"
 _SWITCH, _KERNEL = _C._parse_dispatch_key(_SWITCH_NAME), _C._parse_dispatch_key(_KERNEL_NAME)
-_SWITCH_SET, _KERNEL_SET = _C.DispatchKeySet(_SWITCH), _C.DispatchKeySet(_KERNEL)
+_KERNEL_SET = _key_set(_KERNEL_NAME)
 _BELOW_SWITCH = _C._dispatch_keyset_full_after(_SWITCH)
-# Autocast would lower the fp32 call again.
-_OFF_IN_KERNEL = _SWITCH_SET | _KERNEL_SET | _C.DispatchKeySet(_C.DispatchKey.AutocastCPU)
+_OFF_IN_KERNEL = _key_set(_SWITCH_NAME, _KERNEL_NAME, "AutocastCPU")
+_PYTHON_BITS = _key_set("Python").raw_repr()
+_ORDINARY_BITS = _key_set("CPU", "BackendSelect", "ADInplaceOrView", "AutogradCPU").raw_repr()
 
-_libraries: list[torch.library.Library] = []  # A registration lasts as long as its Library.
+_libraries: list[Any] = []  # A registration lasts as long as its library.
 _registering = threading.Lock()
 
 
@@ -56,15 +64,16 @@ def _register() -> None:
     with _registering:
         if _libraries:
             return
-        everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        # torch.library.Library adds a finalizer, which can fail as a spawned process exits.
+        everything, aten = (_C._dispatch_library("IMPL", space, "") for space in ("_", "aten"))
         for key, kernel in (_SWITCH_NAME, _at_switch), (_KERNEL_NAME, _at_kernel):
-            everything.fallback(torch.library.fallthrough_kernel, key)
+            everything.fallback(key, torch.library.fallthrough_kernel)
             for op in (*_kernels.FUNCTIONAL, *_kernels.WRITING):
-                aten.impl(op, functools.partial(kernel, op), key, with_keyset=True)
+                aten.impl(op.name(), key, functools.partial(kernel, op), with_keyset=True)
         # torch.cond and its like are dispatched in Python, which has no fallbacks.
         _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_SWITCH)
-        for operator in _ops._higher_order_ops.values():
-            operator.fallthrough(_SWITCH)
+        for higher_order in _ops._higher_order_ops.values():
+            higher_order.fallthrough(_SWITCH)
         _libraries.extend((everything, aten))
 
 
@@ -82,18 +91,24 @@ def hide_from_dynamo(function: Function) -> Function:
 @hide_from_dynamo
 def _at_switch(op: OpOverload, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     keys &= _BELOW_SWITCH
+    if args[0].dtype not in _kernels.NARROW:
+        return op.redispatch(keys, *args, **kwargs)
+    bits = keys.raw_repr()
     # A compiler's trace stays stock, because its caches cannot tell it from a stock one.
-    if args[0].dtype not in _kernels.NARROW or _is_tracing():
+    if (bits & _PYTHON_BITS and _is_tracing()) or _kernels.is_tiny(op, args):
         return op.redispatch(keys, *args, **kwargs)
     _mark_recomputation()
     _mark_enclosing_functions()
-    if keys.has(_C.DispatchKey.Python):
+    recording = torch.is_grad_enabled()
+    if bits & _PYTHON_BITS:
         # A tensor subclass or a dispatch mode will make the call anew, without our keys.
         with _C._IncludeDispatchKeyGuard(_KERNEL):
             result = op.redispatch(keys, *args, **kwargs)
-    else:
+    elif recording or bits & ~_ORDINARY_BITS:
         result = op.redispatch(keys | _KERNEL_SET, *args, **kwargs)
-    if torch.is_grad_enabled():
+    else:  # As in backward: nothing on the way down has any work to do.
+        result = _at_kernel(op, keys, *args, **kwargs)
+    if recording:
         _mark_node(result if isinstance(result, tuple) else (result,))
     return result
 
@@ -101,7 +116,7 @@ def _at_switch(op: OpOverload, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
 @hide_from_dynamo
 def _at_kernel(op: OpOverload, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _C._ExcludeDispatchKeyGuard(_OFF_IN_KERNEL):
-        if _kernels.accepts(op, args, kwargs):
+        if _kernels.accepts(op, args, kwargs) and not _kernels.is_few_rows(op, args):
             return _kernels.run(op, args, kwargs)
         return op(*args, **kwargs)
 

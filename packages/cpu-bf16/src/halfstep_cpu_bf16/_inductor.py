@@ -5,7 +5,6 @@ them stays in 16 bits.
 """
 
 import operator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,12 @@ from torch._inductor.virtualized import V
 from halfstep_cpu_bf16 import _kernels
 
 _HOOK = "post_grad_custom_post_pass"
+_DEFAULTS = {
+    # Otherwise Inductor drops our rounding, as a cast to 16 bits and straight back.
+    "emulate_precision_casts": True,
+    # On the CPU its own random numbers make dropout several times slower than in eager mode.
+    "fallback_random": True,
+}
 # The LSTM ops keep a workspace that only `_kernels.run` knows how to narrow.
 _OPS = set(_kernels.FUNCTIONAL) - {_kernels.LSTM, _kernels.LSTM_BACKWARD}
 
@@ -32,17 +37,24 @@ def with_widening(options: dict[str, Any]) -> dict[str, Any]:
         return options
     if mode:  # torch.compile takes a mode or settings, not both.
         settings = list_mode_options(mode, options.get("dynamic"))
-    return {**options, "mode": None, "options": {**settings, _HOOK: _Widen()}}
+    every_cast = settings.get("emulate_precision_casts", config.emulate_precision_casts)
+    settings = {**_DEFAULTS, **settings, _HOOK: _Widen(every_cast)}
+    return {**options, "mode": None, "options": settings}
 
 
 class _Widen(CustomGraphPass):
+    def __init__(self, every_cast: bool) -> None:
+        self._every_cast = every_cast
+
     def __call__(self, graph: fx.Graph) -> None:
         for node in list(graph.nodes):
+            if not self._every_cast:  # Rounding inside a fused kernel would only cost time.
+                node.meta.pop("low_precision_pointwise_barrier", None)
             if node.target in _OPS and _kernels.accepts(node.target, *_examples(node)):
                 _widen(graph, node)
 
     def uuid(self) -> bytes:
-        return get_hash_for_files(tuple(str(path) for path in (Path(__file__), _kernels.__file__)))
+        return get_hash_for_files((__file__, _kernels.__file__), extra=str(self._every_cast))
 
 
 def _widen(graph: fx.Graph, node: fx.Node) -> None:

@@ -41,14 +41,32 @@ WRITING: dict[OpOverload, OpOverload] = {
 }
 
 
+# Below this many multiplications, torch's slow kernel takes less time than the way around it.
+TINY = 150_000
+_MATMULS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
+
+
+def is_tiny(op: OpOverload, args: tuple[Any, ...]) -> bool:
+    """Whether to leave a product to torch, along with its derivatives, which are as large."""
+    return op in _MATMULS and args[-1].ndim > 1 and args[-2].numel() * args[-1].shape[-1] < TINY
+
+
+def is_few_rows(op: OpOverload, args: tuple[Any, ...]) -> bool:
+    """Whether it is a Linear on a few tokens, as in generation. torch has a good kernel for it."""
+    if op not in _MATMULS or args[-2].ndim != 2 or args[-2].shape[0] > 2:
+        return False
+    return args[-2].is_contiguous() and args[-1].stride(0) == 1 < args[-2].shape[1]
+
+
 def accepts(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the call is a 16-bit one on the CPU. torch is left to raise its own errors."""
     dtype = args[0].dtype
     if dtype not in NARROW or not args[0].is_cpu:
         return False
-    return op in _MIXED or all(
-        value.dtype is dtype for value in (*args, *kwargs.values()) if isinstance(value, Tensor)
-    )
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor) and value.dtype is not dtype:
+            return op in _MIXED
+    return True
 
 
 def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -64,7 +82,9 @@ def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _in_fp32(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return op(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
+    if kwargs:
+        kwargs = {name: _widen(value) for name, value in kwargs.items()}
+    return op(*map(_widen, args), **kwargs)
 
 
 def _widen(value: Any) -> Any:
@@ -74,7 +94,7 @@ def _widen(value: Any) -> Any:
 def _rounded(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
     result = _in_fp32(op, args, kwargs)
     if isinstance(result, Tensor):
-        return result.to(dtype)
+        return result.to(dtype=dtype)
     return tuple(None if tensor is None else tensor.to(dtype) for tensor in result)
 
 
