@@ -25,6 +25,13 @@ def resume_on_ranks(run, shard, thorough):
     plain = check_resume(run / "bf16", points=points, shard=shard)
     check_resume(run / "fp16", 13, None if thorough else [11], shard=shard, **FP16)
     check_resume(run / "split", 6, None if thorough else [2], between=True, shard=shard)
+    with torch.no_grad():  # which leaves FSDP's root gathered
+        plain.model.eval()(torch.arange(3))
+        plain.rt.save(run / "evaluated")
+        fresh = Training(5, shard=shard)
+        fresh.model.eval()(torch.arange(3))
+        fresh.rt.load(run / "evaluated")
+        assert_same(fresh.model(torch.arange(3)), plain.model(torch.arange(3)))
     plain.rt.export(plain.model, run / "model.safetensors")
     model, weights = Net(), plain.weights()
     model.load_state_dict(safetensors.torch.load_file(run / "model.safetensors"))

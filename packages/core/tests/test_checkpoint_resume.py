@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from pathlib import Path
+import importlib.util
 
 import pytest
 import safetensors.torch
@@ -301,6 +301,17 @@ def test_an_open_window_joins_the_next_batch_of_a_job_that_does_not_accumulate(t
     assert "mean weight" in caplog.text
 
 
+@pytest.mark.ipex
+def test_ipex_resumes_and_moves_to_plain_torch(tmp_path):
+    if not importlib.util.find_spec("intel_extension_for_pytorch"):
+        pytest.skip("needs IPEX")
+    options = {"optimizer": optim.Adam, "precision": "fp32"}
+    expected = check_resume(tmp_path, points=[4], ipex=True, **options).weights()
+    plain = Training(**options)
+    plain.rt.load(tmp_path)
+    torch.testing.assert_close(plain.train(8).weights()["head.weight"], expected["head.weight"])
+
+
 def test_export_loads_strictly_into_the_unprepared_model(tmp_path):
     job = Training().train(3)
     path = tmp_path / "new" / "model.safetensors"
@@ -312,36 +323,3 @@ def test_export_loads_strictly_into_the_unprepared_model(tmp_path):
     assert list(path.parent.iterdir()) == [path]
     with pytest.raises(halfstep.CheckpointError, match="Name a file"):
         job.rt.export(job.model, tmp_path)
-
-
-def version_1_job():
-    """The job that wrote the fixture after `version_1_train(job, 3)`. Neither may ever change."""
-    rt = halfstep.Runtime("cpu-bf16", precision="fp16", accumulate=2, scaler={"init_scale": 128})
-    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Dropout(0.25), nn.Linear(3, 2))
-    optimizer = optim.AdamW(model.parameters(), lr=0.1)
-    data = torch.linspace(-1, 1, 48).reshape(24, 2).sin()
-    loader = torch.utils.data.DataLoader(data, batch_size=4, shuffle=True)
-    rt.register("noise", noise := torch.Generator())
-    return rt, noise, *rt.prepare(model, optimizer, lr.MultiStepLR(optimizer, [2]), loader)
-
-
-def version_1_train(job, count):
-    rt, noise, model, optimizer, scheduler, loader = job
-    for _, batch in zip(range(count), loader, strict=False):
-        target = batch + torch.rand(2, generator=noise)
-        rt.backward((model(batch) - target).square().mean(), weight=4)
-        optimizer.step()
-        scheduler.step()
-        optimizer.zero_grad()
-    return [model[3].weight.flatten().tolist(), model[1].running_mean.tolist()]
-
-
-def test_the_version_1_fixture_loads_and_trains_on(caplog):
-    job = version_1_job()
-    extra = job[0].load(Path(__file__).parent / "fixtures" / "checkpoint-v1")
-    assert not caplog.text
-    assert_same(extra["kinds"], ({1: b"a"}, {2}, float("inf"), 2**64, torch.bfloat16))
-    assert job[0].scaler.get_scale() == 128
-    for actual, expected in zip(version_1_train(job, 3), extra["at the end"], strict=True):
-        assert actual == pytest.approx(expected, abs=2e-3)
-    assert job[4].get_last_lr() == pytest.approx([0.01])

@@ -249,6 +249,23 @@ def test_what_is_not_prepared_is_reported(tmp_path, job, caplog):
         assert f"{name} is not restored" in caplog.text
 
 
+def test_a_save_at_an_odd_place_in_the_loop_is_reported_at_the_load(tmp_path, caplog):
+    job = Training(accumulate=1)
+    batch = next(batches := iter(job.loader))
+    saved = {"will be left out": job.rt.save(tmp_path)}
+    job.backward(*batch)
+    saved["optimizer.step() is still to be called"] = job.rt.save(tmp_path)
+    job.optimizer.step()
+    saved["scheduler 0 has not yet stepped"] = job.rt.save(tmp_path)
+    job.scheduler.step()
+    saved[""] = job.rt.save(tmp_path)
+    batches.close()
+    for note, folder in saved.items():
+        caplog.clear()
+        job.rt.load(folder)
+        assert note in caplog.text and len(caplog.records) == bool(note)
+
+
 def test_a_dry_run_writes_nothing(tmp_path, job, monkeypatch, caplog):
     monkeypatch.setattr(job.rt.backend, "dry_run", lambda: True)
     job.rt.save(tmp_path / "run")

@@ -1,6 +1,5 @@
 """A model's weights as one plain safetensors file."""
 
-import secrets
 from pathlib import Path
 from typing import Any, cast
 
@@ -45,7 +44,8 @@ def write_weights(weights: dict[str, Tensor], path: Path) -> None:
     if path.is_dir():
         raise ValueError("That is a folder. Name a file, such as model.safetensors.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".halfstep-export-{secrets.token_hex(8)}")
+    draft = path.with_name(f".{path.name}.halfstep-draft")
+    draft.unlink(missing_ok=True)  # left by an export that was killed
     try:
         write_file(draft, serialize(weights, _CODES))
         draft.replace(path)

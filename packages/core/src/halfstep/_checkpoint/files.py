@@ -35,12 +35,14 @@ class Fingerprint(TypedDict):
 def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> Fingerprint:
     """Create a file, and return once it is on the disk."""
     digest = xxhash.xxh3_128()
-    with path.open("xb") as file:
+    # Unbuffered, or a loader's worker that forks meanwhile could write the buffer a second time.
+    with path.open("xb", buffering=0) as file:
         for piece in pieces:
-            for start in range(0, len(piece), _BLOCK):
-                digest.update(piece[start : start + _BLOCK])
-                file.write(piece[start : start + _BLOCK])
-        file.flush()
+            rest = memoryview(piece)
+            while rest:
+                count = file.write(rest[:_BLOCK])
+                digest.update(rest[:count])
+                rest = rest[count:]
         os.fsync(file.fileno())
         return {"bytes": file.tell(), "xxh128": digest.hexdigest()}
 
@@ -75,8 +77,11 @@ def check_file(path: Path, expected: Fingerprint) -> None:
     check_size(path, expected)
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(_BLOCK):
-            digest.update(block)
+        try:
+            while block := file.read(_BLOCK):
+                digest.update(block)
+        except OSError as error:
+            raise damaged(path, f"it cannot be read ({error})") from error
     if digest.hexdigest() != expected["xxh128"]:
         raise damaged(path, "its hash differs from the manifest's")
 

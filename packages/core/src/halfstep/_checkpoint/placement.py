@@ -43,14 +43,14 @@ def read_like(stored: Stored, like: Any, device: torch.device) -> Tensor:
     """Read to where `like` is. Without one, to `device` if the tensor was saved from a device."""
     if is_sharded(like):
         return read_shard(stored, like)
-    if isinstance(like, Tensor):
+    if isinstance(like, Tensor) and not torch.nn.parameter.is_lazy(like):
         return place_like(stored.read(), like)
     return stored.read().to(device if stored.on_device else "cpu")
 
 
 def place_like(tensor: Tensor, like: Tensor) -> Tensor:
-    # Fused optimizers take it on trust that state and gradient are laid out like the parameter.
-    dense = like.layout == tensor.layout == torch.strided
-    if dense and not like.is_contiguous() and tensor.shape == like.shape:
-        return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
+    alike = all(getattr(tensor, key) == getattr(like, key) for key in ("layout", "dtype", "shape"))
+    if alike and not like.is_sparse and not (like.is_cpu and like.is_contiguous()):
+        # A clone keeps a lazy device's sharding, and strides, which fused optimizers rely on.
+        return like.detach().clone().copy_(tensor)
     return tensor.to(like.device)

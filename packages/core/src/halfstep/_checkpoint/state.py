@@ -96,6 +96,11 @@ class Restoration:
         for index, each, saved in self._pair("scheduler", job.schedulers, local["schedulers"]):
             if saved["type"] != (kind := type(each.scheduler).__name__):
                 raise ValueError(f"Scheduler {index} is {saved['type']} there and {kind} here.")
+            optimizer = each._driver and job.optimizers.index(each._driver)
+            if optimizer is not None:
+                updates = local["accumulation"]["windows"][optimizer]["updates"]
+                if updates == saved["ticked_at"] + 1:
+                    self.notes.append(f"scheduler {index} has not yet stepped for the last update")
         if len(job.loaders) > (count := len(local["loaders"])):
             self.notes.append(f"it has no state for loader {count} or later, which start afresh")
         for index, loader, saved in self._pair("loader", job.loaders[:count], local["loaders"]):
@@ -210,6 +215,8 @@ class Restoration:
 
 def _parameter_names(job: Job) -> dict[Tensor, str]:
     """Such as "0:head.weight", after the model's place in the order of preparation."""
+    for model in job.models:
+        model.state_dict()  # after an evaluation, this makes FSDP put its shards back
     return {
         parameter: f"{index}:{name}"
         for index, model in reversed(list(enumerate(job.models)))

@@ -104,6 +104,8 @@ class Stored:
     ) -> None:
         self._files, self.name, self.dtype, self.on_device = files, name, dtype, on_device
         self.shape = torch.Size(shape)
+        if str(dtype).startswith(("torch.qint", "torch.quint")):
+            raise damaged(files[0].path, f"the tensor {name!r} claims to be quantized")
         held = sum(file.size(name) for file in files)
         if min(shape, default=0) < 0 or held != math.prod(shape) * dtype.itemsize:
             raise damaged(files[0].path, f"the tensor {name!r} has the wrong size")

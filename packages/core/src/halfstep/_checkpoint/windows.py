@@ -54,6 +54,7 @@ def _capture(stepper: Stepper, window: Window) -> dict[str, Any]:
         "set_aside": by_parameter(lambda slot: window.set_aside.get(slot, Held(None)).grad),
         "settled": window.settled and window.settled._asdict(),
         "unused": [at for at, p in enumerate(window.parameters()) if p in unused],
+        "batch_drawn": bool(window.marks),
         "last_batch": any(mark.last for mark in window.marks.values()),
         "owes_clip": bool(window.clips),
         "last_step": {
@@ -104,6 +105,8 @@ def restore(
         window.stamp = window.take_stamp()
     if any(window.reached and not window.stale for window in stepper.windows):
         notes.append("it was saved after a backward, so optimizer.step() is still to be called")
+    elif pairs and all(saved["batch_drawn"] and not saved["backwards"] for _, saved in pairs):
+        notes.append("it was saved before the backward of a batch, which will be left out")
     return notes
 
 
