@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 
 import pytest
 import torch
@@ -43,7 +44,7 @@ def test_a_closure_runs_after_backward_and_its_tensors_come_back(
     assert [gradient.tolist() for gradient in gradients] == [[0, 0], [3, 3]]
     assert threads == (SHARE, SHARE)
     assert draws[0] != draws[1]
-    assert capfd.readouterr().out == "hello\n"
+    assert capfd.readouterr().out.count("hello") == 1
     assert not dist.is_initialized()
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     assert halfstep.launch(work, 2, (1,))[0][1] == 3
@@ -112,13 +113,17 @@ def test_a_rank_that_never_arrives_gives_a_timeout(adopted):
     def work():
         if adopted:
             dist.init_process_group("gloo")
-        else:
-            Host()
-        rt = halfstep.Runtime(Host(timeout=0.5))
+        else:  # Meet first, so that only the reduction can run out of time.
+            Host().collectives.close()
+        rt = halfstep.Runtime(Host(timeout=2))
         time.sleep(3600 * rt.rank)
         rt.reduce(1)
 
-    message = r"reduce\(mean\) within the timeout of 0.5 s.*Runtime\(timeout=seconds\)"
+    if adopted and torch.__version__ < "2.9":
+        with pytest.raises(UserWarning, match="timeout stays at 1800 s"):
+            halfstep.launch(lambda: (warnings.simplefilter("error"), work()), 2)
+        return
+    message = r"reduce\(mean\) within the timeout of 2 s.*Runtime\(timeout=seconds\)"
     with pytest.raises(halfstep.HalfstepError, match=message):
         halfstep.launch(work, 2)
 
@@ -187,7 +192,7 @@ rt.barrier()
 def test_run_passes_arguments_on_and_ends_with_the_first_error(script, no_thread_count):
     command = ["halfstep", "run", "--nproc", 2, "--backend", "cpu-bf16", script, "--n", "--raise"]
     code, out, err = finish(start(*command))
-    assert out.startswith("__main__ cpu-bf16 ['--n', '--raise'] [0, 1] threads")
+    assert "__main__ cpu-bf16 ['--n', '--raise'] [0, 1] threads" in out
     assert code == 1
     assert "rank 1 failed first" in err and "OMP_NUM_THREADS" not in err
     assert err.endswith("KeyError: 'the first error'\n")

@@ -5,7 +5,6 @@ import os
 import random
 
 import pytest
-import torch
 import torch.distributed as dist
 from loader_helpers import (
     IN_PROCESS,

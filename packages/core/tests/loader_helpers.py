@@ -48,7 +48,7 @@ def seed_all(seed):
 
 
 def noise():
-    return torch.rand(()).item() + random.random() + numpy.random.rand()
+    return torch.rand(()).item() + random.random() + numpy.random.randn()
 
 
 def listed(loader):
@@ -92,20 +92,20 @@ class Bookmarked(data.IterableDataset):
     """Knows its own position, and counts what it reads."""
 
     def __init__(self, size):
-        self.size, self.position, self.reads = size, 0, 0
+        self.size, self.position, self.laps, self.reads = size, 0, 0, 0
 
     def __iter__(self):
         while self.position < self.size:
             self.position += 1
             self.reads += 1
-            yield torch.tensor([self.position - 1, noise()], dtype=torch.float64)
-        self.position = 0
+            yield torch.tensor([self.position - 1, self.laps + noise()], dtype=torch.float64)
+        self.position, self.laps = 0, self.laps + 1
 
     def state_dict(self):
-        return {"position": self.position}
+        return {"position": self.position, "laps": self.laps}
 
     def load_state_dict(self, state):
-        self.position = state["position"]
+        self.position, self.laps = state["position"], state["laps"]
 
 
 class LazySampler:

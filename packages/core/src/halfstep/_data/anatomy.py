@@ -60,7 +60,7 @@ class Anatomy:
 
     def real_rows(self, round_index: int) -> tuple[int, list[int]] | None:
         """Under a DistributedSampler, a round's batch size and each rank's rows before padding."""
-        *batchers, sampler = self.samplers
+        batchers, sampler = self.samplers[:-1], self.samplers[-1]
         known = [data.BatchSampler.__iter__] * len(batchers) + [data.DistributedSampler.__iter__]
         found = [getattr(type(part), "__iter__", None) for part in self.samplers]
         if sampler is not self.splitter or found != known:
@@ -71,7 +71,7 @@ class Anatomy:
         owned = (len(range(rank, total, self.world_size)) for rank in range(self.world_size))
         return size, [max(0, min(size, count - first)) for count in owned]
 
-    def _find_splitter(self) -> object | None:
+    def _find_splitter(self) -> Any:
         for part in self.orderers if self.world_size > 1 else ():
             replicas = getattr(part, "num_replicas", 1)
             if replicas == self.world_size:

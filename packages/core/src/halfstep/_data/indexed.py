@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from halfstep._data.anatomy import length_of
+from halfstep._data.generators import mix
 from halfstep._data.passes import Dealt, Pass, Round, fingerprint_of, mark_last
-from halfstep._data.randomness import mix
 from halfstep._ranks.exchange import by_rank
 
 _MOST_ROUNDS_AHEAD = 64

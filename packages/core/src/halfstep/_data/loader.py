@@ -11,9 +11,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from halfstep._data.anatomy import Anatomy, EpochTakers
+from halfstep._data.generators import Generators, States, as_bytes, as_tensor
 from halfstep._data.indexed import IndexedPass
 from halfstep._data.passes import Dealt, Pass, Round
-from halfstep._data.randomness import Generators, PassRandomness, States, as_bytes, as_tensor
+from halfstep._data.randomness import PassRandomness
 from halfstep._data.state import Misfit, check_pass, describe_pass, describe_setup, resume_pass
 from halfstep._data.streams import StreamPass
 from halfstep._data.workers import Workers
@@ -169,6 +170,7 @@ class PreparedLoader(DataLoader[Any]):
     def state_dict(self) -> dict[str, Any]:
         """This rank's place in the data. Taking it changes nothing and involves no other rank."""
         current = self._unfinished
+        bookmarked = current and current.round.bookmark and not current.round.last
         seed_state = self._workers.seed_state
         own = self._own_generators
         state = {
@@ -177,9 +179,7 @@ class PreparedLoader(DataLoader[Any]):
             "setup": describe_setup(self._anatomy),
             "worker_seed": seed_state and as_tensor(seed_state),
             "generators": own.encode(own.capture()),
-            "dataset": None
-            if current and current.round.bookmark
-            else self._anatomy.dataset_state(),
+            "dataset": None if bookmarked else self._anatomy.dataset_state(),
             "pass": current and describe_pass(current),
         }
         return {**state, **(self._resume or {})}

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from halfstep._data.anatomy import Anatomy
-from halfstep._data.randomness import PassRandomness, States, mix
+from halfstep._data.generators import States, mix
+from halfstep._data.randomness import PassRandomness
 from halfstep._data.workers import Order, Workers
 from halfstep._tree import map_leaves
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from halfstep._data.anatomy import Anatomy, length_of
+from halfstep._data.generators import Generators
 from halfstep._data.passes import Pass, Round
-from halfstep._data.randomness import Generators
 
 _PASS_KEYS = {"position", "last", "split", "given_epochs", "fingerprint", "starts", "bookmark"}
 
@@ -27,9 +27,7 @@ def describe_pass(current: Pass) -> dict[str, Any]:
     randomness, latest = current.randomness, current.round
     encode = randomness.generators.encode
     # After the last round the source has been read to its end, so the present is the bookmark.
-    bookmark = (
-        (current.anatomy.dataset_state(), randomness.private) if latest.last else latest.bookmark
-    )
+    bookmark = (None, randomness.private) if latest.last else latest.bookmark
     return {
         "position": latest.position,
         "last": latest.last,

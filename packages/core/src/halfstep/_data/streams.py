@@ -1,12 +1,13 @@
 """A pass over batches that can only be iterated: each rank reads them all, and keeps its own."""
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from halfstep._data.generators import mix
 from halfstep._data.passes import Dealt, Pass, Round, fingerprint_of, mark_last
-from halfstep._data.randomness import mix
 
 
 class StreamPass(Pass):
@@ -44,8 +45,10 @@ class StreamPass(Pass):
             self._compare_streams(fingerprint_of(first))
             batches = itertools.islice(itertools.chain(first, batches), self._to_skip, None)
         group: list[Any] = []
+        # Workers have generators of their own.
+        in_workers = self.anatomy.loader.num_workers and not self.anatomy.custom_iteration
         while True:
-            with self.randomness.active():
+            with contextlib.nullcontext() if in_workers else self.randomness.active():
                 earlier, group = group, list(itertools.islice(batches, self._width))
                 state = self.anatomy.dataset_state()
             if self.split:

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from halfstep._data.anatomy import Anatomy
-from halfstep._data.randomness import as_bytes, as_tensor
+from halfstep._data.generators import as_bytes, as_tensor
 
 
 class Workers:

@@ -3,9 +3,11 @@
 import atexit
 import os
 import sys
+import warnings
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from halfstep._errors import HalfstepError
@@ -31,7 +33,7 @@ def hold(holder: object, backend: str, timeout: float | None) -> None:
             return
         _open(backend, timeout)
     elif timeout is not None:
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout))
+        _set_timeout(timedelta(seconds=timeout))
     if dist.group.WORLD in _holders:
         _holders[dist.group.WORLD].add(holder)
 
@@ -58,6 +60,19 @@ def _close_at_exit() -> None:
         close()
 
 
+def _set_timeout(limit: timedelta) -> None:
+    if torch.__version__ >= "2.9" or dist.get_backend() != "gloo":
+        dist.distributed_c10d._set_pg_timeout(limit)
+        return
+    world: Any = dist.group.WORLD
+    if (fixed := world._get_backend(torch.device("cpu")).options._timeout) != limit:
+        warnings.warn(
+            f"The timeout stays at {fixed.total_seconds():g} s: torch 2.8 cannot change it once a "
+            "gloo group is open. Pass it to the first Runtime, or to init_process_group.",
+            stacklevel=2,
+        )
+
+
 def _launched() -> bool:
     missing = [name for name in _JOB_VARIABLES if not os.environ.get(name)]
     size = os.environ.get("WORLD_SIZE") or "1"
@@ -78,14 +93,16 @@ def _open(backend: str, timeout: float | None) -> None:
         # The launcher's store outlives a group, and still holds the addresses of the last one.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(f"halfstep/{attempt}/{len(_stores)}", store)
-        _call_roll(store, rank, size, timeout)
+        _call_roll(store, "arrived", rank, size, timeout)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-    _holders[dist.group.WORLD] = set()
+        _holders[dist.group.WORLD] = set()
+        # A rank that went on and ended at once would break the connecting of the others.
+        _call_roll(store, "connected", rank, size, timeout)
 
 
-def _call_roll(store: dist.Store, rank: int, size: int, timeout: float | None) -> None:
+def _call_roll(store: dist.Store, stage: str, rank: int, size: int, timeout: float | None) -> None:
     """Wait for every rank. Unlike the transport, this can say who is missing."""
-    keys = [f"present/{other}" for other in range(size)]
+    keys = [f"{stage}/{other}" for other in range(size)]
     store.set(keys[rank], "")
     try:
         store.wait(keys)
