@@ -34,8 +34,9 @@ def test_a_warm_loop_neither_compiles_nor_reads_and_a_save_changes_nothing(
     weights_on_device, tmp_path
 ):
     def epoch(counts):
-        for count, (x, y, mask) in zip(counts, loader, strict=False):
-            weight = (mask < count).sum() if weights_on_device else count
+        for count, (x, y) in zip(counts, loader, strict=False):
+            mask = (torch.arange(99) < count).to(rt.device)
+            weight = mask.sum() if weights_on_device else count
             rt.backward(loss_of(model, (x, y)), weight=weight)
             optimizer.step()
             scheduler.step()
@@ -45,7 +46,7 @@ def test_a_warm_loop_neither_compiles_nor_reads_and_a_save_changes_nothing(
         mlp(), "bf16", adamw, backend="xla", accumulate=3, max_grad_norm=1
     )
     scheduler = rt.prepare(torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 50))
-    loader = loader_of(rt, [(*batch, torch.arange(99)) for batch in batches(*[8] * 9)])
+    loader = loader_of(rt, batches(*[8] * 9))
     epoch([5, 7, 11, 13, 17, 19, 23, 29, 31])
     rt.save(tmp_path)
     metrics.clear_all()

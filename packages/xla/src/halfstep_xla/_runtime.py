@@ -36,7 +36,17 @@ def start(spmd: bool, full_matmuls: bool) -> tuple[torch.device, bool]:
             pjrt.initialize_singleprocess()
     if full_matmuls and hardware() == "TPU":  # which otherwise multiplies fp32 in bf16
         torch_xla.backends.set_mat_mul_precision("highest")
-    return torch_xla.device(), spmd
+    _let_autograd_reach(device := torch_xla.device())
+    return device, spmd
+
+
+def _let_autograd_reach(device: torch.device) -> None:
+    """Autograd counts devices once, so after a backward on the CPU it has no thread for XLA."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.zeros((), device=device, requires_grad=True).neg().backward()
+    except RuntimeError:
+        torch.autograd.set_multithreading_enabled(False)
 
 
 def flush(wait: bool) -> None:

@@ -42,6 +42,8 @@ class Updater:
             size, total, unit = self._read(size, total, self.units.unit)
             self.units.unit = unit
             factor = self.units.multiplier(total)
+            if isinstance(size, Tensor) and self.backend.lazy:
+                factor = self.units.on_device(factor)
             size = reported = None if size is None else size * factor
         else:
             size, total, reported = self._read(size, total, settled.norm)
@@ -89,7 +91,9 @@ class Updater:
         if self.units.reads_are_free:
             size, total = self._read(size, total)
         multiplier = self.units.multiplier(total)
-        self.units.multiply(gradients, multiplier)
+        if self.backend.lazy:
+            multiplier = self.units.on_device(multiplier)
+        gradients.multiply(multiplier)
         window.settled = Settled(size * multiplier, total, multiplier)
 
     def _reduce(self, window: Window) -> None:

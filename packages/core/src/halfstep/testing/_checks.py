@@ -74,8 +74,8 @@ def skips(make: Make) -> str:
     expect(loop.scheduler.last_epoch == 0, "the scheduler ticked on a skipped step")
     wanted = INIT_SCALE / 2 if rt.backend.precision == "fp16" else 1
     expect(rt.scaler.get_scale() == wanted, f"the scale is {rt.scaler.get_scale()}, not {wanted}")
-    loop.run([1])
-    plain = plain_updates(start, [[1]], rt.world_size)
+    loop.run([0])
+    plain = plain_updates(start, [[0]], rt.world_size)
     return expect_update(start, loop.model, plain, rt.backend.precision)
 
 
