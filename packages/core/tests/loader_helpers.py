@@ -131,6 +131,15 @@ class EagerBatches:
         return iter([order[:1], order[1:4], order[4:6], order[6:]])
 
 
+class CountsEpochs:
+    def __init__(self, size):
+        self.size, self.turn = size, 0
+
+    def __iter__(self):
+        yield from ((index + self.turn) % self.size for index in range(self.size))
+        self.turn += 1
+
+
 class Doubling(data.DataLoader):
     def __iter__(self):
         for batch in super().__iter__():
@@ -154,6 +163,7 @@ IN_PROCESS = {
     "unbatched": lambda: data.DataLoader(Augmented(4), None, shuffle=True),
     "lazy sampler": lambda: data.DataLoader(range(9), 2, sampler=LazySampler(9)),
     "batch sampler": lambda: data.DataLoader(Augmented(9), batch_sampler=EagerBatches(9)),
+    "counting": lambda: data.DataLoader(range(9), 2, sampler=CountsEpochs(9)),
     "stream": lambda: data.DataLoader(Stream(9), 2),
     "sized stream": lambda: data.DataLoader(SizedStream(8), 2, drop_last=True),
     "bookmarked": lambda: data.DataLoader(Bookmarked(9), 2),

@@ -128,7 +128,9 @@ def test_a_damaged_state_is_refused():
     state, loader = after_three_batches(DataLoader(range(9), 2)), prepared(DataLoader(range(9), 2))
     before = torch.get_rng_state()
     garbage = [[torch.zeros(3, dtype=torch.uint8)] * 3]
-    damaged = [{key: state[key] for key in state if key != lost} for lost in state]
+    damaged = [
+        {key: state[key] for key in state if key != lost} for lost in set(state) - {"counters"}
+    ]
     damaged += [
         {**state, "pass": {key: value for key, value in state["pass"].items() if key != lost}}
         for lost in state["pass"]

@@ -1,7 +1,7 @@
 """What a DataLoader is made of, as far as sharding and resuming need to know."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.utils import data
@@ -109,6 +109,31 @@ class EpochTakers:
     def _held(self) -> list[int | None]:
         epochs = (getattr(part, "epoch", None) for part in self._parts)
         return [epoch if isinstance(epoch, int) else None for epoch in epochs]
+
+
+class Counters:
+    """The integers that samplers and streams change in themselves, such as a count of epochs."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        self._parts = anatomy.samplers if anatomy.stateful else anatomy.orderers
+        self._initial = self._read()
+
+    def changed(self) -> dict[str, int]:
+        now = self._read()
+        return {key: now[key] for key, was in self._initial.items() if now.get(key, was) != was}
+
+    def restore(self, changed: Mapping[str, int]) -> None:
+        for key in self._initial.keys() & {*changed, *self.changed()}:
+            index, _, name = key.partition(".")
+            vars(self._parts[int(index)])[name] = changed.get(key, self._initial[key])
+
+    def _read(self) -> dict[str, int]:
+        return {
+            f"{index}.{name}": value
+            for index, part in enumerate(self._parts)
+            for name, value in getattr(part, "__dict__", {}).items()
+            if type(value) is int
+        }
 
 
 def length_of(sized: Any) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import DataLoader
 
-from halfstep._data.anatomy import Anatomy, EpochTakers
+from halfstep._data.anatomy import Anatomy, Counters, EpochTakers
 from halfstep._data.generators import Generators, States, as_bytes, as_tensor
 from halfstep._data.indexed import IndexedPass
 from halfstep._data.passes import Dealt, Pass, Round
@@ -49,6 +49,7 @@ class PreparedLoader(DataLoader[Any]):
         self._anatomy = Anatomy(self._loader, backend.collectives.world_size)
         self._workers = Workers(self._anatomy)
         self._epochs = EpochTakers(self._anatomy)
+        self._counters = Counters(self._anatomy)
         owners = [self._loader, *self._anatomy.orderers]
         self._generators = Generators(owners)
         self._own_generators = Generators([*owners, self._loader.dataset], include_global=False)
@@ -80,6 +81,7 @@ class PreparedLoader(DataLoader[Any]):
         if self._resume:
             resume_pass(current, self._resume["pass"], self._resume["setup"])
         current.given_epochs = self._epochs.give(self._epoch, current.given_epochs)
+        current.counters = self._counters.changed()
         dealt = iter(()) if current.round.last else current.deal()
         self._resume, self._unfinished = None, current
         return self._serve(current, dealt)
@@ -170,7 +172,8 @@ class PreparedLoader(DataLoader[Any]):
     def state_dict(self) -> dict[str, Any]:
         """This rank's place in the data. Taking it changes nothing and involves no other rank."""
         current = self._unfinished
-        bookmarked = current and current.round.bookmark and not current.round.last
+        midway = current if current and not current.round.last else None
+        bookmarked = midway and midway.round.bookmark
         seed_state = self._workers.seed_state
         own = self._own_generators
         state = {
@@ -179,6 +182,7 @@ class PreparedLoader(DataLoader[Any]):
             "setup": describe_setup(self._anatomy),
             "worker_seed": seed_state and as_tensor(seed_state),
             "generators": own.encode(own.capture()),
+            "counters": dict(midway.counters) if midway else self._counters.changed(),
             "dataset": None if bookmarked else self._anatomy.dataset_state(),
             "pass": current and describe_pass(current),
         }
@@ -187,8 +191,9 @@ class PreparedLoader(DataLoader[Any]):
     def check_state(self, state: Mapping[str, Any]) -> list[str]:
         """Raise ValueError if `state` cannot be loaded. Else say what would not carry over."""
         try:
-            if not all(type(state[key]) is int and state[key] >= 0 for key in ("epoch", "passes")):
-                raise TypeError("the epoch is not a count")
+            counts = state["epoch"], state["passes"], *map(abs, state.get("counters", {}).values())
+            if not all(type(count) is int and count >= 0 for count in counts):
+                raise TypeError(f"{counts} are not all counts")
             if state["worker_seed"] is not None:
                 torch.Generator().set_state(state["worker_seed"])
             notes = []
@@ -213,6 +218,7 @@ class PreparedLoader(DataLoader[Any]):
         self.check_state(state)
         self._unfinished, self._workers = None, Workers(self._anatomy)
         self._epoch, self._passes = state["epoch"], state["passes"]
+        self._counters.restore(state.get("counters", {}))
         self._epochs.take_control()
         self._resume = state["pass"] and copy.deepcopy({k: state[k] for k in ("pass", "setup")})
         if state["worker_seed"] is not None:

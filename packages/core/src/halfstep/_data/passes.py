@@ -47,6 +47,8 @@ class Pass(abc.ABC):
     fingerprint: int | None = None
     """Of the first batch. It shows whether a replay, or another rank, sees the same order."""
     drawn_at: int = 0
+    counters: dict[str, int] = dataclasses.field(default_factory=dict)
+    """As they were when the pass began."""
     given_epochs: Sequence[Any] = ()
     """What the samplers and the dataset hold, which the user may have set."""
 
