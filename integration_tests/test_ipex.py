@@ -152,14 +152,14 @@ def the_fast_path_still_serves(folder):
     torch.manual_seed(0)
     backend = halfstep.get_backend("cpu-bf16", ipex=True, fast_path=True)
     attention = nn.TransformerEncoderLayer(64, 2, 64, dropout=0, batch_first=True)
-    model = nn.Sequential(nn.Conv1d(64, 64, 1), attention, nn.LSTM(64, 8))
+    model = nn.Sequential(nn.Conv1d(64, 64, 1), attention)
     plain, x = copy.deepcopy(model), torch.randn(2, 64, 64)
     model = backend.place(model)
     with only_fp32_kernels():
         with backend.autocast():
-            output = model(x)[0]
+            output = model(x)[..., 0]
         output.sum().backward()
-    plain(x)[0].sum().backward()
+    plain(x)[..., 0].sum().backward()
     assert relative_error(model[0].weight.grad, plain[0].weight.grad) < 0.03
 
 

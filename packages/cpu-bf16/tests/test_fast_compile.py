@@ -84,6 +84,21 @@ def test_the_context_inside_the_compiled_function(compiler):
     check(torch.enable_grad(), step, model)
 
 
+def test_a_traced_context_gives_the_dtypes_of_autocast():
+    backend = CpuBackend(fast_path=True)
+
+    def products(x):
+        with backend.autocast():
+            results = [torch.einsum(equation, x, x) for equation in ("ij,jk->ik", "ij,kl->ijkl")]
+            results += [x.double() @ x.double(), x.long() @ x.long(), x.mm(x)]
+            with torch.autocast("cpu", enabled=False):
+                return [*results, x @ x]
+
+    x = torch.randn(4, 4)
+    compiled = torch.compile(products, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), products(x))
+
+
 @pytest.mark.parametrize("inside", [False, True])
 def test_a_graph_break_of_the_users(inside):
     backend, model = CpuBackend(fast_path=True), Net()

@@ -158,6 +158,14 @@ def test_a_dispatch_mode_sees_the_stock_ops(backend, model, x):
     assert counter.get_total_flops() == 3 * 2 * (2 * 8 * 32 * 64)
 
 
+def test_ops_that_python_dispatches(backend, model, x):
+    from torch._higher_order_ops.cond import cond_op
+
+    with torch.no_grad(), only_fp32_kernels(), backend.autocast():
+        output = cond_op(torch.tensor(True), lambda x: (model[0](x),), None, (x,))
+    assert output[0].dtype == torch.bfloat16
+
+
 def test_only_heavy_ops_take_a_detour(backend, model, x):
     with python_detours() as calls:
         train(backend.autocast(), model, model, x)

@@ -74,6 +74,8 @@ class _WidenInTrace(TorchFunctionMode):
             return func(*args, **kwargs)
         tensors = [value for value in (*args, *kwargs.values()) if _is_float(value)]
         lowered = all(tensor.is_cpu and tensor.dtype != torch.float64 for tensor in tensors)
+        if func is torch.einsum:
+            lowered = lowered and _contracts(args[0])
         if not tensors or not lowered or "out" in kwargs:
             return func(*args, **kwargs)
         dtype = torch.get_autocast_dtype("cpu")
@@ -84,6 +86,15 @@ class _WidenInTrace(TorchFunctionMode):
         with torch.autocast("cpu", enabled=False):
             result = func(*map(rounded, args), **{key: rounded(kwargs[key]) for key in kwargs})
         return result.to(dtype)
+
+
+def _contracts(equation: Any) -> bool:
+    """Whether an einsum sums over products. Autocast lowers no other, such as an outer product."""
+    if not isinstance(equation, str):
+        return False
+    inputs, _, output = equation.partition("->")
+    first, _, others = inputs.partition(",")
+    return any(label.isalpha() and label in others and label not in output for label in first)
 
 
 def _is_float(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Routes heavy ops to `_kernels`, for the code that runs while it is switched on and for its backward.
+"""Routes heavy ops to `_kernels`, while the switch is on and later in that code's backward.
 
 It borrows two dispatch keys that torch leaves empty. Other ops fall through them in C++, and code
 outside the context never meets them. From the top, a heavy call passes:

@@ -75,7 +75,8 @@ def _flags() -> frozenset[str]:
     listed = _cpuinfo().get("flags") or _cpuinfo().get("Features")
     if listed:
         return frozenset(listed.split())
-    return frozenset({"avx512_bf16"} if torch._C._cpu._is_avx512_bf16_supported() else ())
+    probe = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
+    return frozenset({"avx512_bf16"} if probe and probe() else ())
 
 
 @functools.cache
