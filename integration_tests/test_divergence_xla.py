@@ -28,6 +28,11 @@ def test_a_lazy_model_gets_an_address():
     assert (caught.value.module, caught.value.phase) == ("body.middle", "forward")
 
 
+def test_a_compiled_lazy_model_says_what_it_cannot_see():
+    with pytest.raises(halfstep.DivergenceError, match="compile=False"):
+        train(planted.Times(2e5), compile=True)
+
+
 def test_keep_fp32_mends_it():
     middle = torch.nn.Sequential(planted.Times(2e5), planted.Times(5e-6))
     assert train(middle, steps=5, keep_fp32=["body.middle"]) == "applied"

@@ -129,6 +129,12 @@ def test_shares_and_headroom_are_those_of_a_cast(factor):
     assert spread.headroom == pytest.approx(math.log2(65504 / values.abs().max().item()))
 
 
+def test_a_near_miss_is_mentioned():
+    report = halfstep.audit(network(nn.Sequential(Times(6e4), Times(1 / 6e4))), regression)
+    assert report.plain.passed
+    assert "another batch may overflow: body.middle.0." in str(report)
+
+
 @pytest.mark.parametrize("fault", [planted.Excursion, planted.GradientExcursion])
 def test_an_overflow_in_every_block(fault):
     blocks = [nn.Sequential(nn.Linear(16, 16), fault()) for _ in range(8)]

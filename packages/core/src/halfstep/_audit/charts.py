@@ -57,6 +57,7 @@ class Charts:
             *self._magnitudes(1, f"Gradients{scaled}", [x.gradients for x in self._layers]),
             *self._errors(2),
             *self._depth(),
+            *self._markers(),
             *self._columns(),
         ]
         opening = f'<svg viewBox="0 0 {_WIDTH} {_BOTTOM + 42}" aria-label="Layers by depth">'
@@ -153,21 +154,30 @@ class Charts:
                     yield _text(left + 3, y + 14, text)
                     free = left + width + 8
 
-    def _columns(self) -> Iterator[str]:
-        """A marker on each layer in trouble, and for all a tooltip and a link to the table."""
-        top, free = _top(0), 0.0
-        for index, layer in enumerate(self._layers):
-            x, left = self._x(index), _LEFT + index * self._step
-            if layer.problem or layer.name in self._report.keep_fp32:
-                yield _rect(left, top, max(self._step, 2), _BOTTOM - top, "marked")
-                yield f'<path class="over" d="M{x:.1f} {top + 1}l-4 -7h8z"/>'
-                name = wording.label(layer.name)[-48:]
-                width = _LETTER * len(name)
-                # Centred, or pushed to the right as long as it still spans its marker.
-                start = min(max(x - width / 2, _LEFT, free), _WIDTH - width)
-                if free <= start <= x:
+    def _markers(self) -> Iterator[str]:
+        """A marker on each layer in trouble, with its name where that spans no other marker."""
+        top, free, width = _top(0), 0.0, max(self._step, 2)
+        marked = {
+            self._x(index): wording.label(layer.name)[-48:]
+            for index, layer in enumerate(self._layers)
+            if layer.problem or layer.name in self._report.keep_fp32
+        }
+        for x, name in marked.items():
+            yield _rect(x - width / 2, top, width, _BOTTOM - top, "marked")
+            yield f'<path class="over" d="M{x:.1f} {top + 1}l-4 -7h8z"/>'
+            length = _LETTER * len(name)
+            for start in (x - length / 2, x - 2, x + 2 - length):
+                spanned = sum(start <= other <= start + length for other in marked)
+                if spanned == 1 and free <= start <= _WIDTH - length:
                     yield _text(start, top - 9, name, "over")
-                    free = start + width + 12
+                    free = start + length + 12
+                    break
+
+    def _columns(self) -> Iterator[str]:
+        """For each layer a tooltip, and a link to its row of the table."""
+        top = _top(0)
+        for index, layer in enumerate(self._layers):
+            left = _LEFT + index * self._step
             facts = zip(wording.COLUMNS[1:], wording.cells(layer)[1:], strict=True)
             lines = [f"{wording.label(layer.name)} ({layer.kind})"]
             lines += [f"{column}: {cell}" for column, cell in facts if cell]

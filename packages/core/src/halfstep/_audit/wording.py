@@ -99,6 +99,8 @@ def _range_findings(layers: list[Layer]) -> Iterable[str]:
     if rooms:
         bits, name = min(rooms, key=lambda room: room[0])
         yield f"Least headroom: {bits:.1f} bits, in {label(name)}."
+    if close := [label(name) for bits, name in rooms if 0 <= bits < 1]:
+        yield f"Under 1 bit of headroom, so another batch may overflow: {_some(close, 1)}."
     losses = [(x.unscaled_gradients.flushed, x.name) for x in narrow if x.unscaled_gradients]
     share, name = max(losses, key=lambda loss: loss[0], default=(0.0, ""))
     if share > 0.01:
@@ -112,8 +114,9 @@ def _range_cells(spread: Spread | None) -> list[str]:
     return [headroom, percent(spread.overflowed), percent(spread.flushed)]
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+def _some(names: list[str], count: int = 4) -> str:
+    rest = len(names) - count
+    return ", ".join(names[:count]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def power(scale: float) -> str:
