@@ -21,6 +21,7 @@ def test_sigkill_during_a_save_never_costs_the_last_checkpoint(tmp_path, kills):
     context, delays = multiprocessing.get_context("forkserver"), random.Random(0)
     context.set_forkserver_preload(["torch", "torch._dynamo"])
     rt, model = jobs.counting_job()
+    interrupted = 0
     for kill in range(kills):
         background = kill % 2 == 1
         reports, sender = context.Pipe(duplex=False)
@@ -34,11 +35,13 @@ def test_sigkill_during_a_save_never_costs_the_last_checkpoint(tmp_path, kills):
         finally:
             child.kill()
             child.join()
+        interrupted += len(list(tmp_path.iterdir())) > 1
         with warnings.catch_warnings():
             warnings.simplefilter("error")  # no falling back: what has a name is whole
             count = rt.load(tmp_path)
         assert count >= saved - background
         assert (model.weight == count).all()
+    print(f"{kills} of {kills} kills left a whole checkpoint; {interrupted} left debris beside it")
     assert [rt.save(tmp_path, keep=1)] == list(tmp_path.iterdir())
 
 
@@ -65,6 +68,13 @@ def test_exit_waits_for_a_background_save_and_reports_its_failure(tmp_path):
     assert "CheckpointError" in failed.stderr and "File too large" in failed.stderr
     assert (failed.stdout, (tmp_path / "log").read_text()) == ("handlers ran\n", "flushed")
     assert jobs.counting_job()[0].load(tmp_path) == 10**9
+
+
+def test_a_launched_rank_fails_with_its_background_save(tmp_path, capfd):
+    with pytest.raises(halfstep.HalfstepError, match="ank 0"):
+        halfstep.launch(jobs.exit_during_a_background_save, 1, (tmp_path, 10**6))
+    assert "File too large" in capfd.readouterr().err
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_unwritable_folder_costs_nothing():

@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -14,7 +15,6 @@ class BackgroundSave:
     def __init__(self, work: Sequence[Callable[[], None]], failure: str) -> None:
         self.failure = failure
         self._error: Exception | None = None
-        # No daemon, so the interpreter waits for it before it runs the exit handlers.
         self._thread = threading.Thread(target=self._run, args=[work], name="halfstep-save")
         self._thread.start()
         atexit.register(self._at_exit)
@@ -34,9 +34,12 @@ class BackgroundSave:
             logging.getLogger("halfstep").error(printable(f"{self.failure}: {error}"))
 
     def _at_exit(self) -> None:
+        self._thread.join()
         if self._error is not None:
             print(printable(f"CheckpointError: {self.failure}: {self._error}"), file=sys.stderr)
             vars(sys)["_halfstep_failed_exit"] = _FailedExit()
+            if multiprocessing.parent_process():  # which may end without clearing its modules
+                multiprocessing.util.Finalize(None, os._exit, (1,), exitpriority=-1000)
 
 
 class _FailedExit:

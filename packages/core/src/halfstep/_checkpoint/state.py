@@ -20,7 +20,6 @@ from halfstep._tree import map_tensors
 
 def capture(job: Job, extra: Any) -> Snapshot:
     backend, names = job.backend, _parameter_names(job)
-    random_state = generators.capture()
     shared = {
         "backend": backend.name,
         "precision": str(backend.precision),
@@ -42,7 +41,7 @@ def capture(job: Job, extra: Any) -> Snapshot:
         "loaders": [loader.state_dict() for loader in job.loaders],
         "accumulation": windows.capture(job.stepper),
         "registered": {name: _state_of(each) for name, each in job.registered.items()},
-        "random": random_state,
+        "random": generators.capture(),
         "device": backend.state_dict(),
         "extra": extra,
     }
@@ -96,10 +95,9 @@ class Restoration:
         for index, each, saved in self._pair("scheduler", job.schedulers, local["schedulers"]):
             if saved["type"] != (kind := type(each.scheduler).__name__):
                 raise ValueError(f"Scheduler {index} is {saved['type']} there and {kind} here.")
-            optimizer = each._driver and job.optimizers.index(each._driver)
-            if optimizer is not None:
-                updates = local["accumulation"]["windows"][optimizer]["updates"]
-                if updates == saved["ticked_at"] + 1:
+            if each._driver is not None:
+                window = local["accumulation"]["windows"][job.optimizers.index(each._driver)]
+                if window["updates"] == saved["ticked_at"] + 1:
                     self.notes.append(f"scheduler {index} has not yet stepped for the last update")
         if len(job.loaders) > (count := len(local["loaders"])):
             self.notes.append(f"it has no state for loader {count} or later, which start afresh")
@@ -227,9 +225,9 @@ def _parameter_names(job: Job) -> dict[Tensor, str]:
 def _state_of(registered: Any) -> Any:
     if isinstance(registered, torch.Generator):
         return registered.get_state()
-    return (
-        models.capture(registered) if isinstance(registered, nn.Module) else registered.state_dict()
-    )
+    if isinstance(registered, nn.Module):
+        return models.capture(registered)
+    return registered.state_dict()
 
 
 def _without_code(state: Any) -> Any:
