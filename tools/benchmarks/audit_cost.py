@@ -9,8 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import halfstep
+from halfstep._bench.timing import interleave
 from integration_tests.pretrained_workloads import distilgpt2
-from tools.benchmarks.timing import interleave
 
 
 def contenders(shape, precisions):
