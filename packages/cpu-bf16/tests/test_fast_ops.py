@@ -1,5 +1,7 @@
 """Each heavy op on the fast path: its values, its kernels and what it saves."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -167,6 +169,36 @@ def test_fp16_overflows_to_inf_in_both_directions(function, shape):
     assert output.isfinite().all()
     output.backward(torch.full_like(output, 200))
     assert weight.grad.isinf().all()
+
+
+def test_the_incoming_gradient_is_widened_once_and_then_released():
+    layer, x = nn.Linear(7, 3), torch.ones(5, 7, requires_grad=True)
+    with CpuBackend(fast_path=True).autocast():
+        output = layer(x)
+    upstream = torch.ones_like(output)
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        output.backward(upstream)
+    casts = [event for event in profile.function_events if event.name == "aten::_to_copy"]
+    assert sum(sorted(event.input_shapes[0]) == [3, 5] for event in casts) == 1
+    reference = weakref.ref(upstream)
+    del upstream
+    assert reference() is None
+
+
+def test_a_gradient_that_is_also_an_operand():
+    x = torch.arange(16.0).view(4, 4).bfloat16()
+    weight = torch.ones(4, 4, requires_grad=True)
+    with CpuBackend(fast_path=True).autocast():
+        output = x.T @ weight
+    output.backward(x)
+    assert torch.equal(weight.grad, (x.float() @ x.float()).bfloat16().float())
+
+
+def test_batched_gradients():
+    layer, x = nn.Linear(7, 3), torch.ones(5, 7)
+    with CpuBackend(fast_path=True).autocast():
+        jacobian = torch.autograd.functional.jacobian(layer, x, vectorize=True)
+    assert relative_error(jacobian, torch.autograd.functional.jacobian(layer, x)) < 0.01
 
 
 def test_ops_that_write_into_a_tensor():

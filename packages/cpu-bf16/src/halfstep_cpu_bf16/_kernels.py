@@ -3,6 +3,7 @@
 16-bit hardware multiplies exactly and adds in fp32 too, so only the order of the sums differs.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -43,17 +44,17 @@ WRITING: dict[OpOverload, OpOverload] = {
 
 # Below this many multiplications, torch's slow kernel takes less time than the way around it.
 TINY = 150_000
-_MATMULS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
+MATMULS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 
 
 def is_tiny(op: OpOverload, args: tuple[Any, ...]) -> bool:
     """Whether to leave a product to torch, along with its derivatives, which are as large."""
-    return op in _MATMULS and args[-1].ndim > 1 and args[-2].numel() * args[-1].shape[-1] < TINY
+    return op in MATMULS and args[-1].ndim > 1 and args[-2].numel() * args[-1].shape[-1] < TINY
 
 
 def is_few_rows(op: OpOverload, args: tuple[Any, ...]) -> bool:
     """Whether it is a Linear on a few tokens, as in generation. torch has a good kernel for it."""
-    if op not in _MATMULS or args[-2].ndim != 2 or args[-2].shape[0] > 2:
+    if op not in MATMULS or args[-2].ndim != 2 or args[-2].shape[0] > 2:
         return False
     return args[-2].is_contiguous() and args[-1].stride(0) == 1 < args[-2].shape[1]
 
@@ -88,7 +89,34 @@ def _in_fp32(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 def _widen(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in NARROW else value
+    if not isinstance(value, Tensor) or value.dtype not in NARROW:
+        return value
+    return value.float() if shared.gradient is None else shared.widen(value)
+
+
+class _SharedGradient(threading.local):
+    """A product's backward uses its incoming gradient twice. This widens it once."""
+
+    gradient: Tensor | None = None
+    _wide: Tensor | None = None
+
+    def hold(self, gradient: Tensor | None) -> None:
+        plain = type(gradient) is Tensor and torch._C._has_storage(gradient)
+        self.gradient, self._wide = gradient if plain else None, None
+
+    def widen(self, value: Tensor) -> Tensor:
+        held = self.gradient
+        if held is None or value.data_ptr() != held.data_ptr() or value.dtype != held.dtype:
+            return value.float()
+        same = value.is_set_to(held)
+        if not same and not value.is_set_to(held.mT):
+            return value.float()
+        if self._wide is None:
+            self._wide = held.float()
+        return self._wide if same else self._wide.mT
+
+
+shared = _SharedGradient()
 
 
 def _rounded(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
