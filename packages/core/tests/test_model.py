@@ -206,3 +206,21 @@ def test_what_cannot_be_prepared_is_refused_before_anything_changes():
     with pytest.raises(TypeError, match="not int"):
         halfstep.Runtime("cpu-bf16").prepare(model, 3)
     assert model[0].weight.dtype == torch.float16
+
+
+def test_a_weight_that_two_models_share_stays_shared_when_it_moves():
+    class Meta(EagerBackend):
+        name, device_type = "meta", "meta"
+
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    second.weight = original = first.weight
+    halfstep.Runtime(Meta()).prepare(first, second)
+    assert first.weight is second.weight
+    assert (first.weight.is_meta, original.shape) == (True, (2, 2))
+
+
+def test_a_prepared_model_can_be_compiled_by_hand():
+    start, (batch,) = mlp(), batches(8)
+    rt, model, optimizer = prepared(start, "bf16")
+    micro_step(rt, torch.compile(model, backend="aot_eager"), optimizer, batch)
+    assert_same_update(start, model, plain_updates(start, [[batch]]), "bf16")

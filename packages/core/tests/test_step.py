@@ -366,3 +366,65 @@ def test_a_wrong_weight_is_refused(weight, error):
 def test_a_wrong_argument_is_refused_by_name(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         halfstep.Runtime("cpu-bf16", **options)
+
+
+def test_stepping_the_original_optimizer_draws_a_warning():
+    rt, model, optimizer = prepared(mlp(), "fp16")
+    with pytest.warns(UserWarning, match="the original sees"):
+        for batch in batches(4, 4):
+            micro_step(rt, model, optimizer.optimizer, batch)
+
+
+def test_a_loop_that_waits_for_sync_gradients_before_it_steps_draws_a_warning():
+    rt, model, _ = prepared(mlp(), accumulate=2)
+    with pytest.warns(UserWarning, match="after every micro-batch"):
+        for batch in batches(*[4] * 5):
+            rt.backward(loss_of(model, batch))
+            assert not rt.sync_gradients
+
+
+def test_the_loop_can_go_on_after_the_optimizer_raises():
+    start, data = mlp(), batches(4, 4)
+    rt, model, optimizer = prepared(start, "fp16")
+    with optimizer.register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        micro_step(rt, model, optimizer, data[0])
+    optimizer.zero_grad()
+    micro_step(rt, model, optimizer, data[1])
+    assert_same_update(start, model, plain_updates(start, [data[1:]]), "fp16")
+
+
+class CountReads(torch.overrides.TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        reads = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__")
+        self.count += function.__name__ in reads
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    ("precision", "guard", "reads"), [("fp16", True, 1), ("bf16", True, 1), ("bf16", False, 0)]
+)
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_an_update_reads_the_device_once_and_never_without_the_guard(
+    precision, guard, reads, by_hand
+):
+    start, data = mlp(), batches(4, 9)
+    rt, model, optimizer = prepared(
+        start,
+        precision,
+        OPTIMIZERS["fused adamw"],
+        accumulate=2,
+        skip_nonfinite=guard,
+        max_grad_norm=None if by_hand else 0.1,
+    )
+    with CountReads() as counter:
+        for batch in data:
+            rt.backward(loss_of(model, batch), weight=len(batch[0]))
+            if by_hand:
+                rt.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            assert not optimizer.step_was_skipped
+    assert counter.count == reads
+    expected = plain_updates(start, [data], OPTIMIZERS["fused adamw"], 0.1)
+    assert_same_update(start, model, expected, precision)

@@ -102,7 +102,7 @@ def test_a_transfer_keeps_values_and_dtype_without_waiting():
     with counting_syncs() as syncs:
         moved = [backend.transfer(batch) for batch in batches]
     backend.flush(wait=True)
-    assert not syncs and backend.peak_memory() > 0
+    assert not syncs
     assert {tensor.device for tensor in moved} == {backend.device}
     torch.testing.assert_close(moved, batches, check_device=False, rtol=0, atol=0)
 

@@ -8,38 +8,40 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from halfstep.backends._protocols import Collectives, GradientSlot
+    from halfstep.backends._protocols import Collectives
 
 Number = float | Tensor
 """A float on the host, or a 0-d tensor that stays on the device."""
 
-_PLAIN_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_SMALL = 4096
 
 
 class Gradients:
     """The gradients in some slots, as plain tensors that share their memory."""
 
-    def __init__(self, slots: Iterable["GradientSlot"]) -> None:
+    def __init__(self, slots: Iterable[Any]) -> None:
         self.whole: list[Tensor] = []
         self.shards: list[Tensor] = []
-        self.sparse = False
         for slot in slots:
-            gradient: Any = slot.grad
+            gradient = slot.grad
             if gradient is None:
                 continue
             if gradient.is_sparse:
                 # Repeated indices must be summed before a norm or a clamp means anything.
                 slot.grad = gradient = gradient.coalesce()
                 self.whole.append(gradient._values())
-                self.sparse = True
             elif type(gradient) is Tensor or not hasattr(gradient, "to_local"):
                 self.whole.append(gradient)
             else:
                 self.shards.append(gradient.to_local())
 
+    @property
+    def local(self) -> list[Tensor]:
+        return self.whole + self.shards
+
     @torch.no_grad()
     def multiply(self, factor: Number) -> None:
-        tensors = self.whole + self.shards
+        tensors = self.local
         if not tensors or (isinstance(factor, float) and factor == 1.0):
             return
         if isinstance(factor, Tensor) and any(t.device != factor.device for t in tensors):
@@ -50,7 +52,7 @@ class Gradients:
 
     @torch.no_grad()
     def clamp(self, limit: float) -> None:
-        for tensor in self.whole + self.shards:
+        for tensor in self.local:
             tensor.clamp_(-limit, limit)
 
     def square_share(self, device: torch.device, world_size: int) -> Tensor:
@@ -71,7 +73,13 @@ def norm(tensors: list[Tensor], device: torch.device, order: float = 2.0) -> Ten
         tensors = [tensor for tensor in tensors if tensor.numel()]
     if not tensors:
         return torch.zeros((), device=device)
-    if any(tensor.requires_grad or tensor.dtype not in _PLAIN_DTYPES for tensor in tensors):
-        tensors = [t.detach() if t.dtype in _PLAIN_DTYPES else t.detach().float() for t in tensors]
-    norms = [part.to(device) for part in torch._foreach_norm(tensors, order)]
-    return torch.linalg.vector_norm(torch.stack(norms), order).float()
+    if device.type == "cpu":
+        # The CPU has no fused kernel for a list, and for a small tensor the call is all the cost.
+        small = [tensor for tensor in tensors if tensor.numel() <= _SMALL]
+        if len(small) > 1:
+            large = [tensor for tensor in tensors if tensor.numel() > _SMALL]
+            tensors = [*large, torch._utils._flatten_dense_tensors(small)]
+    if len(tensors) > 1:
+        parts = torch._foreach_norm(tensors, order)
+        tensors = [torch.stack([p if p.device == device else p.to(device) for p in parts])]
+    return torch.linalg.vector_norm(tensors[0].detach(), order).to(device, torch.float32)

@@ -79,9 +79,6 @@ class CudaBackend(EagerBackend):
         if wait and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def peak_memory(self) -> int | None:
-        return torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else None
-
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)

@@ -138,9 +138,6 @@ class XlaBackend(EagerBackend):
     def compile_count(self) -> int:
         return _part("compiles").compile_count()
 
-    def peak_memory(self) -> int | None:
-        return None if self._hardware == "CPU" or self.spmd else _part("runtime").peak_memory()
-
     def seed(self, seed: int) -> None:
         _part("runtime").set_rng_state(seed)
 

@@ -65,7 +65,3 @@ def get_rng_state() -> int:
 
 def set_rng_state(state: int) -> None:
     xm.set_rng_state(state % 2**64)
-
-
-def peak_memory() -> int | None:
-    return xm.get_memory_info(torch_xla.device()).get("peak_bytes_used")

@@ -45,7 +45,7 @@ class Trial:
             self.step()
         changes = [
             (event.start_ns(), event.nbytes())
-            for event in profile.kineto_results.events()  # type: ignore[union-attr]
+            for event in profile.kineto_results.events()
             if event.name() == "[memory]"
             and event.device_type().name.lower() == self.rt.device.type
         ]

@@ -64,7 +64,7 @@ def by_rank(descriptions: Sequence[object]) -> str:
 def _gather_bytes(collectives: Collectives, device: torch.device, message: bytes) -> list[bytes]:
     def gather_padded(data: bytes, size: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
-        return [row.tobytes() for row in collectives.all_gather(mine.to(device)).cpu().numpy()]
+        return [row.tobytes() for row in collectives.all_gather(mine).numpy()]
 
     framed = len(message).to_bytes(8, "little") + message
     rows = gather_padded(framed[:_FIRST_ROUND], _FIRST_ROUND)

@@ -8,12 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep._ranks.faults import waiting
 from halfstep._step.stepper import Stepper
 from halfstep._tree import map_tensors
 from halfstep.backends._protocols import Backend
 
 # Sharing these makes the module's children, parameters and their names the wrapper's own.
-_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+_SHARED = (
+    *("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"),
+    *("_state_dict_hooks", "_state_dict_pre_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
 _OWN = ("_halfstep", "_compiled_call_impl")
 
 
@@ -43,8 +48,13 @@ class _Link:
         return self.compiled
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self.backend.autocast():
-            outputs = function(*args, **kwargs)
+        try:
+            with self.backend.autocast():
+                outputs = function(*args, **kwargs)
+        except RuntimeError:
+            # A sharded model gathers its weights here.
+            with waiting("the forward", getattr(self.backend.collectives, "timeout", None)):
+                raise
         return map_tensors(_upcast, outputs) if self.upcast else outputs
 
 
@@ -71,10 +81,11 @@ class PreparedModel(nn.Module):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Like a prepared optimizer's, it leaves an open window alone."""
         stepper = self._halfstep.stepper
-        remaining = set(self.parameters())
+        own = set(self.parameters())
+        remaining = set(own)
         for window in stepper.windows if stepper else ():
             owned = {p for p in window.parameters() if p.requires_grad}
-            if stepper and owned <= set(self.parameters()):
+            if stepper and owned <= own:
                 stepper.zero_grad(window, set_to_none)
                 remaining -= owned
             elif window.count:

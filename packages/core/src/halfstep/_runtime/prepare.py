@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from halfstep._data.loader import PreparedLoader, is_loader
 from halfstep._runtime.job import Job
@@ -19,7 +20,7 @@ from halfstep._step.closure import needs_closure
 from halfstep._step.in_backward import refuse_what_it_cannot_do, updates_in_backward
 from halfstep.backends._protocols import Reducer
 from halfstep.backends._reducers import MeanReducer
-from halfstep.backends._repair import Repair, rebind
+from halfstep.backends._repair import Repair, adopt, rebind
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -39,7 +40,7 @@ class Preparer:
         self._prepared: dict[int, tuple[Any, Any]] = {}
         self._reducers: dict[nn.Module, Reducer] = {}
         self._loose_reducers: dict[tuple[int, ...], Reducer] = {}
-        self._successors: dict[Tensor, Tensor] = {}
+        self._successors: Any = WeakTensorKeyDictionary()
         self._tuned: set[tuple[nn.Module, Optimizer]] = set()
 
     def prepare(self, objects: Sequence[Any]) -> list[Any]:
@@ -61,7 +62,8 @@ class Preparer:
             ):
                 raise TypeError(
                     "prepare takes models, optimizers, schedulers and data loaders, each as its "
-                    f"own argument, not {type(each).__name__}."
+                    f"own argument, not {type(each).__name__}. Wrap other sources of batches in "
+                    "DataLoader(batches, batch_size=None)."
                 )
         modules = [each for each in objects if isinstance(each, nn.Module)]
         for module in modules:
@@ -99,6 +101,7 @@ class Preparer:
 
     def _wrap_model(self, module: nn.Module) -> PreparedModel:
         backend, options = self.job.backend, self.options
+        adopt(module, self._successors)
         _upcast_trainable(module.parameters(), module)
         kept = matching_names(module, options.keep_fp32)
         repair = Repair(module)
@@ -116,7 +119,7 @@ class Preparer:
 
     def _note(self, successors: dict[Tensor, Tensor]) -> None:
         """Remember replacements, for optimizers that were made before and are prepared later."""
-        for old, new in self._successors.items():
+        for old, new in list(self._successors.items()):
             self._successors[old] = successors.get(new, new)
         self._successors.update({old: new for old, new in successors.items() if old is not new})
 
@@ -141,17 +144,13 @@ class Preparer:
 
     def _rebind(self) -> None:
         for prepared in self.job.optimizers:
-            replaced = not self._successors.keys().isdisjoint(prepared._window.parameters())
+            replaced = any(p in self._successors for p in prepared._window.parameters())
             if replaced and updates_in_backward(prepared.optimizer):
                 raise ValueError(
                     f"{type(prepared.optimizer).__name__} hooks the parameters that it was made "
                     "with, and this backend replaced them. Make it after preparing the model."
                 )
             rebind(prepared.optimizer, self._successors)
-        for old in self._successors:
-            # Only its identity is needed from here on, so give its memory back.
-            if type(old) is nn.Parameter and old.numel():
-                old.data, old.grad = old.new_empty(0), None
 
     def _link_windows(self) -> None:
         stepper = self.job.stepper

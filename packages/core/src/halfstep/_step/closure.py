@@ -38,7 +38,7 @@ def step_with_closure(stepper: Stepper, window: Window, closure: Callable[[], An
         """Turn the new gradients into the true ones. False means that a retry may help."""
         stepper.end_micro_batch(window)
         verdict = stepper.updater.judge(window, window.weight)
-        window.count, window.weight, window.settled = 0, 0.0, None
+        window.reopen()
         if verdict.result.reason == NONFINITE and not stepper.scaler.at_floor():
             stepper.units.move_scale(overflowed=True)
             return False

@@ -1,8 +1,5 @@
 """The step, written once: what `backward`, `step` and `zero_grad` do to the windows."""
 
-import functools
-import inspect
-import warnings
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,11 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep._divergence.watch import Watch
-from halfstep._errors import HalfstepError
 from halfstep._gradients import Number
+from halfstep._step import misuse
 from halfstep._step.units import Units
 from halfstep._step.update import NONFINITE, ZERO_WEIGHT, Updater
-from halfstep._step.weights import larger, micro_batch_weight, parse_weight, require_same
+from halfstep._step.weights import micro_batch_weight, one_unless_zero, parse_weight, require_same
 from halfstep._step.window import Mark, StepResult, Window
 from halfstep.backends._protocols import Backend, Reducer, Scaler
 
@@ -62,7 +59,9 @@ class Stepper:
         # Gradients that are set aside would miss a reduction that starts now.
         last = bool(self.reducers) and any(w.closing for w in windows)
         last = last and not any(w.set_aside for w in windows)
-        factor = number if self._plain else self.units.loss_factor(number, last)
+        factor = number if self._weighted else one_unless_zero(number)
+        if not self._plain:
+            factor = self.units.loss_factor(factor, last)
         if self.backend.lazy and not (self._plain and weight is None):
             factor = self.units.on_device(factor)
         if isinstance(factor, Tensor) or factor != 1.0:
@@ -101,18 +100,12 @@ class Stepper:
         if window.set_aside:
             window.take_back(keep_new=False)
         elif window.count == 0:
-            _zero_grad(window.optimizer, set_to_none)
-            for slot in window.hidden.values():
-                slot.grad = None
+            window.zero_gradients(set_to_none)
             window.forget_micro_batch()
             window.settled = None
             window.stamp = 0 if set_to_none or self._plain else window.take_stamp()
         elif window.reached:
-            warnings.warn(
-                "zero_grad() cannot take a backward out of an open window, so its gradients stay. "
-                "To leave a batch out, do not call rt.backward, or pass it weight=0.",
-                stacklevel=3,
-            )
+            misuse.warn_of_zero_grad()
 
     def close_window(self, windows: list[Window]) -> None:
         for window in windows:
@@ -138,6 +131,8 @@ class Stepper:
     def closes_window(self) -> bool:
         if self._last_closed is not None:
             return self._last_closed
+        if len(self.windows) == 1:
+            misuse.check_waiting_for_close(self.windows[0])
         current = [w for w in self.windows if w.reached and not w.stale]
         if not current:
             in_use = [w for w in self.windows if w not in self.units.idle]
@@ -167,28 +162,18 @@ class Stepper:
         """Check the micro-batch in progress, and return its weight."""
         if self._plain and not window.backwards:
             return 1.0  # a plain backward is exact here
-        if not self._plain and window.settled is None and window.take_stamp() != window.stamp:
-            if not window.reached and window.take_stamp():
-                raise HalfstepError(
-                    "These gradients did not come from rt.backward(loss), so they lack the loss "
-                    "scale and weight that this step divides by. Replace loss.backward() with it. "
-                    "A copy of a prepared optimizer must go through rt.prepare first."
-                )
-            window.edited = True
+        if not self._plain and window.settled is None:
+            misuse.check_before_step(window)
         if window.set_aside:
             window.take_back(keep_new=True)
-        if not self._weighted and len(window.reached) > 1:
-            return functools.reduce(larger, window.reached)
+        if not self._weighted:
+            return one_unless_zero(sum(window.reached) if window.reached else window.latest_weight)
         return micro_batch_weight(window)
 
     def end_micro_batch(self, window: Window) -> None:
         for rival in window.rivals:
-            if not self._plain and (rival.count or (rival.stale and not window.backwards)):
-                raise HalfstepError(
-                    "Two optimizers share parameters, and both claim the same gradients. Give each "
-                    "parameter to one, or let them take turns of whole windows "
-                    "(rt.close_window() ends one)."
-                )
+            if not self._plain:
+                misuse.check_turns(window, rival)
             rival.forget_micro_batch()
         window.weight = window.weight + self.pending_weight(window)
         if window.marks:
@@ -203,8 +188,7 @@ class Stepper:
     def finish(self, window: Window, result: StepResult) -> None:
         """Record how a window ended, and open the next."""
         window.last_step = result
-        window.count, window.weight, window.settled, window.edited = 0, 0.0, None, False
-        window.clips = []
+        window.reopen()
         window.updates += result.status == "applied"
         judged = self.settings.guard and result.reason != ZERO_WEIGHT
         overflowed = result.reason == NONFINITE
@@ -217,22 +201,26 @@ class Stepper:
     def _close(self, window: Window) -> None:
         verdict = self.updater.judge(window, window.weight)
         if verdict.result.status == "applied":
-            self.updater.apply(window, verdict)
+            try:
+                self.updater.apply(window, verdict)
+            except BaseException:
+                window.reopen()  # so that a loop which catches the error can go on
+                raise
         self.finish(window, verdict.result)
 
     def _weigh(self, weight: object) -> Number:
-        only = self.windows[0] if len(self.windows) == 1 else None
+        earlier = self.windows[0].reached if len(self.windows) == 1 else []
         if weight is None:
-            number = only.reached[0] if only and only.reached else 1.0
-        else:
-            number = parse_weight(weight)
-        if not self._weighted:
-            number = (number > 0).float() if isinstance(number, Tensor) else float(number > 0)
-        if any(mark.filler for window in self.windows for mark in window.marks.values()):
+            return earlier[0] if earlier else 0.0 if self._on_filler() else 1.0
+        number = parse_weight(weight)
+        if self._on_filler():
             return 0.0
-        if only and only.reached and self._weighted:
-            require_same(only.reached[0], number)
+        if earlier:
+            require_same(earlier[0], number, strictly=self._weighted)
         return number
+
+    def _on_filler(self) -> bool:
+        return any(mark.filler for window in self.windows for mark in window.marks.values())
 
     def _admit_backward(self, window: Window, several: bool) -> None:
         if window.settled is not None:
@@ -243,15 +231,11 @@ class Stepper:
             window.settled = None
         if not window.backwards:
             window.clips = []
-        if window.count and window.stamp and not window.set_aside:
-            if all(slot.grad is None for slot in window.slots()):
-                raise HalfstepError(
-                    "An open window's gradients were cleared. Call zero_grad() on the optimizer "
-                    "or model that rt.prepare returned, not on the original."
-                )
-            # In a GAN, the generator's loss also reaches the critic, whose zero_grad drops that.
-            if several and window.stale:
-                window.put_aside()
+        if not self._plain:
+            misuse.check_before_backward(window)
+        # In a GAN, the generator's loss also reaches the critic, whose zero_grad drops that.
+        if several and window.count and window.stale and not window.set_aside:
+            window.put_aside()
 
     def _mute(self, stack: ExitStack) -> None:
         """A mean over no items is NaN, which a factor of 0 does not cancel."""
@@ -259,15 +243,3 @@ class Stepper:
             for slot in window.slots():
                 if getattr(slot, "requires_grad", True):
                     stack.callback(slot.register_hook(torch.zeros_like).remove)
-
-
-def _zero_grad(optimizer: Optimizer, set_to_none: bool) -> None:
-    if type(optimizer).zero_grad is Optimizer.zero_grad or (
-        "set_to_none" in inspect.signature(optimizer.zero_grad).parameters
-    ):
-        optimizer.zero_grad(set_to_none=set_to_none)
-        return
-    kept = {p: p.grad for group in optimizer.param_groups for p in group["params"]}
-    optimizer.zero_grad()
-    for parameter, gradient in kept.items():
-        parameter.grad = None if set_to_none or gradient is None else gradient.detach().zero_()

@@ -23,7 +23,6 @@ class Units:
         self.accumulate = accumulate
         self.world_size = backend.collectives.world_size
         self.scaling = scaler.is_enabled()
-        self.reads_are_free = backend.device.type == "cpu" and not backend.lazy
         self.unit: Number = 1.0
         self.unit_is_shared = not self.scaling or self.world_size == 1
 
@@ -97,7 +96,6 @@ class Units:
             self.unit_is_shared = share
             if share:
                 unit = self.backend.collectives.all_reduce(self.on_device(unit), "max")
-                unit = unit.item() if self.reads_are_free else unit
         if holding and unit is not self.unit:
             self._convert_held(self.unit / unit)
         self.unit = unit

@@ -1,15 +1,14 @@
 """The close of a window: reduce once, take one verdict for all ranks, clip, update."""
 
 import math
-import warnings
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep._gradients import Gradients, Number, norm
+from halfstep._step import misuse
 from halfstep._step.units import Units
 from halfstep._step.window import Settled, StepResult, Window
 
@@ -17,8 +16,7 @@ NONFINITE = "non-finite gradients"
 ZERO_WEIGHT = "zero total weight"
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     result: StepResult
     gradients: Gradients
     factor: Number
@@ -56,12 +54,7 @@ class Updater:
             if self.guard and not math.isfinite(size + reported):
                 return Verdict(StepResult("skipped", scale, reported, NONFINITE), gradients, factor)
         if window.edited and (window.size > 1 or isinstance(factor, Tensor) or factor != 1.0):
-            warnings.warn(
-                "Gradients were changed outside rt.backward while they were still scaled or "
-                "partial. Use rt.backward for every loss and rt.clip_grad_norm_ to clip, or call "
-                "rt.unscale_gradients() before editing them.",
-                stacklevel=5,
-            )
+            misuse.warn_of_edit()
         if self.max_grad_norm is not None:
             factor = factor * clip_coefficient(size, self.max_grad_norm)
         return Verdict(StepResult("applied", scale, reported), gradients, factor)
@@ -88,8 +81,6 @@ class Updater:
         self._reduce(window)
         gradients = window.gradients()
         size, total = self._measure(gradients, weight)
-        if self.units.reads_are_free:
-            size, total = self._read(size, total)
         multiplier = self.units.multiplier(total)
         if self.backend.lazy:
             multiplier = self.units.on_device(multiplier)
@@ -109,8 +100,7 @@ class Updater:
         """The gradients' norm and the window's weight, over all ranks and equal on each."""
         device, ranks = self.backend.device, self.backend.collectives
         if ranks.world_size == 1:
-            whole = gradients and gradients.whole + gradients.shards
-            return (None if whole is None else norm(whole, device)), weight
+            return (None if gradients is None else norm(gradients.local, device)), weight
         if gradients is None:
             return None, ranks.all_reduce(self.units.on_device(weight), "sum")
         share = gradients.square_share(device, ranks.world_size)
@@ -118,15 +108,13 @@ class Updater:
         return square.sqrt(), total
 
     def _read(self, *numbers: Any) -> list[Any]:
-        """Bring the numbers to the host together, if the guard needs them or that is free."""
-        if self.units.reads_are_free:
-            return [n.item() if isinstance(n, Tensor) else n for n in numbers]
+        """Bring the numbers to the host together, if the guard needs them."""
         tensors = [number for number in numbers if isinstance(number, Tensor)]
         if not self.guard or not tensors:
             return list(numbers)
-        stacked = torch.stack(tensors)
+        stacked = torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
         self.backend.flush()  # or a lazy device would compute the backward twice
-        values = iter(stacked.cpu().tolist())
+        values = iter(stacked.tolist())
         return [next(values) if isinstance(n, Tensor) else n for n in numbers]
 
 

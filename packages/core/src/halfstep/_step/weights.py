@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 
 from torch import Tensor
 
@@ -15,12 +16,16 @@ def parse_weight(weight: object) -> Number:
             raise ValueError(f"weight must be one number, not a tensor of {tuple(weight.shape)}.")
         if weight.device.type != "cpu":
             return weight.detach().reshape(()).float()
-        weight = weight.item()
+        weight = weight.reshape(()).tolist()
     if not isinstance(weight, numbers.Real):
         raise TypeError(f"weight must be a number, such as a count of tokens, not {weight!r}.")
     if not 0 <= float(weight) < math.inf:
         raise ValueError(f"weight must be finite and at least 0, not {weight!r}.")
     return float(weight)
+
+
+def one_unless_zero(weight: Number) -> Number:
+    return (weight > 0).float() if isinstance(weight, Tensor) else float(weight > 0)
 
 
 def micro_batch_weight(window: Window) -> Number:
@@ -32,15 +37,13 @@ def micro_batch_weight(window: Window) -> Number:
     return window.reached[0]
 
 
-def require_same(first: Number, second: Number) -> None:
+def require_same(first: Number, second: Number, strictly: bool = True) -> None:
     if first is not second and first != second:
-        raise ValueError(
+        message = (
             f"A micro-batch has one weight, but its backward calls gave {float(first):g} and "
             f"{float(second):g}. Their losses add up, so pass each the same weight; or call "
             "optimizer.step() between them, to make them separate micro-batches."
         )
-
-
-def larger(first: Number, second: Number) -> Number:
-    """The maximum, by arithmetic that serves floats and tensors alike."""
-    return (first + second + abs(first - second)) / 2
+        if strictly:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=5)

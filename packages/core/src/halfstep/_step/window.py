@@ -1,5 +1,6 @@
 """One optimizer's accumulation window: what it has gathered, and how its last step ended."""
 
+import inspect
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -59,9 +60,6 @@ class Held:
 
     grad: Tensor | None
 
-    def register_hook(self, hook: Callable[[Tensor], Tensor]) -> None:
-        raise NotImplementedError("Backward never reaches a held gradient.")
-
 
 @dataclass(eq=False)
 class Window:
@@ -91,11 +89,12 @@ class Window:
     """Whether `step` has been called, and `zero_grad` not yet."""
     set_aside: dict[GradientSlot, Held] = field(default_factory=dict)
     stamp: int = 0
+    weights_stamp: int = 0
     edited: bool = False
     closed_early: bool = False
     passes: set[Hashable] = field(default_factory=set)
 
-    # What the rest of the job means for this optimizer. `Stepper.relink` fills these.
+    # What the rest of the job means for this optimizer. `prepare` fills these.
     reducers: list[Reducer] = field(default_factory=list)
     hidden: Mapping[nn.Parameter, GradientSlot] = field(default_factory=dict)
     rivals: list["Window"] = field(default_factory=list)
@@ -127,6 +126,23 @@ class Window:
         for slot in self.slots():
             slot.grad = None
         self.stamp = 0
+
+    def zero_gradients(self, set_to_none: bool) -> None:
+        """Through the optimizer's own `zero_grad` if it has one, which may lack the argument."""
+        zero_grad = self.optimizer.zero_grad
+        kept = {} if set_to_none else {p: p.grad for p in self.parameters()}
+        if getattr(zero_grad, "__func__", None) is not Optimizer.zero_grad:
+            if "set_to_none" in inspect.signature(zero_grad).parameters:
+                zero_grad(set_to_none=set_to_none)
+            else:
+                zero_grad()
+        self.drop_gradients()
+        for parameter, gradient in kept.items():
+            parameter.grad = None if gradient is None else gradient.detach().zero_()
+
+    def reopen(self) -> None:
+        self.count, self.weight, self.settled, self.edited = 0, 0.0, None, False
+        self.clips = []
 
     def forget_micro_batch(self) -> None:
         self.backwards, self.latest_weight = 0, 0.0

@@ -22,17 +22,17 @@ from halfstep._text import suggest
 from halfstep.backends._protocols import Collectives
 from halfstep.backends._reducers import SoloReducer, copy_from_main
 
-_FIXED_OPTIONS = {"self", "module", "device_ids", "output_device", "process_group", "device_mesh"}
+_FIXED_OPTIONS = {"module", "device_ids", "output_device", "process_group", "device_mesh"}
+_OPTIONS = {*inspect.signature(DistributedDataParallel).parameters, "comm_hook"} - _FIXED_OPTIONS
 _NEEDLESS_OPTIONS = ("find_unused_parameters", "static_graph")
+_BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")  # the newer name, and the older
 
 
 def check_options(options: Mapping[str, Any]) -> None:
-    known = set(inspect.signature(DistributedDataParallel.__init__).parameters) - _FIXED_OPTIONS
-    known.add("comm_hook")
-    for name in options.keys() - known:
+    for name in options.keys() - _OPTIONS:
         raise ValueError(
-            f"ddp= cannot take {name!r}.{suggest(name, known)} "
-            f"Choose from {', '.join(sorted(known))}."
+            f"ddp= cannot take {name!r}.{suggest(name, _OPTIONS)} "
+            f"Choose from {', '.join(sorted(_OPTIONS))}."
         )
 
 
@@ -75,7 +75,9 @@ class DdpReducer(SoloReducer):
                 logging.getLogger("halfstep").info(
                     "ddp %s is not needed: unused parameters are always handled.", name
                 )
-        self._share_buffers = self._options.pop("broadcast_buffers", True)
+        # DDP would share buffers between the forward and the backward that needs them.
+        self._share_buffers = False not in [self._options.pop(n, True) for n in _BUFFER_OPTIONS]
+        self._options[next(name for name in _BUFFER_OPTIONS if name in _OPTIONS)] = False
         self._comm_hook = self._options.pop("comm_hook", None)
         self._parameters: list[nn.Parameter] = []
         self._known: set[int] = set()
@@ -109,9 +111,7 @@ class DdpReducer(SoloReducer):
         self._known = set(map(id, self._parameters))
         self._holder = _Holder(self._module, len(self._parameters), self._device)
         with waiting("the broadcast of the model's weights", self._timeout):
-            self._ddp = DistributedDataParallel(
-                self._holder, broadcast_buffers=False, **self._options
-            )
+            self._ddp = DistributedDataParallel(self._holder, **self._options)
         if self._comm_hook is not None:
             self._ddp.register_comm_hook(None, self._comm_hook)
         self._hooks = [

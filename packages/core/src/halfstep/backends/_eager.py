@@ -51,8 +51,6 @@ class EagerBackend:
                 f"The {self.name} backend cannot serve {self.precision}. "
                 f"Choose from {', '.join(self.precisions)}."
             )
-        if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
-            raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         self._timeout = timeout
         self._ddp_options = dict(ddp or {})
         if self._ddp_options:
@@ -151,9 +149,6 @@ class EagerBackend:
         pass
 
     def compile_count(self) -> int | None:
-        return None
-
-    def peak_memory(self) -> int | None:
         return None
 
     def seed(self, seed: int) -> None:

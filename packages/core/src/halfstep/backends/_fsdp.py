@@ -77,6 +77,8 @@ class ShardReducer:
                 reshard_after_forward=options.reshard_after_forward,
                 ignored_params=set(scalars),
             )
+            # On torch 2.8, gloo takes a request for the mean as one for the sum.
+            unit.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
         self._slots = {p.sharded_param: _Slot(p) for unit in units for p in _gather_once(unit)}
         self._used: set[Tensor] = set()
         self._owed, self._overlapped = True, False
@@ -88,7 +90,7 @@ class ShardReducer:
     def during_backward(self, last: bool, alone: bool) -> Iterator[None]:
         self._owed, self._overlapped = True, last
         self._module.set_requires_gradient_sync(last)
-        with ExitStack() as stack:
+        with ExitStack() as stack, waiting("the sharded backward", self._timeout):
             stack.enter_context(self._scalars.during_backward(last, alone))
             absent = [
                 p for p, s in self._slots.items() if last and s.requires_grad and s.grad is None

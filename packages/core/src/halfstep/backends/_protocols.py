@@ -36,7 +36,10 @@ class Scaler(Protocol):
 
 @runtime_checkable
 class Collectives(Protocol):
-    """The primitives between ranks. All ranks pass equal shapes, and inputs are not changed."""
+    """The primitives between ranks. All ranks pass equal shapes, and inputs are not changed.
+
+    A tensor may be on the CPU or on the backend's device, and its result is in the same place.
+    """
 
     rank: int
     local_rank: int
@@ -134,13 +137,10 @@ class Backend(Protocol):
         """
 
     def flush(self, wait: bool = False) -> None:
-        """Submit queued work. With `wait`, also block until the device has done it."""
+        """Submit queued work, and with `wait` see it done. It must not move the generator."""
 
     def compile_count(self) -> int | None:
         """How many graphs the device has compiled, or None if it compiles none."""
-
-    def peak_memory(self) -> int | None:
-        """The most bytes that the device has held, or None if it keeps no such count."""
 
     def seed(self, seed: int) -> None:
         """Seed the device's own generator."""

@@ -39,14 +39,25 @@ def rebind(optimizer: Optimizer, successors: Mapping[Tensor, Tensor]) -> None:
                         state[key] = _follow(value, new)
 
 
+def adopt(module: nn.Module, successors: Mapping[Tensor, Tensor]) -> None:
+    """Follow the parameters that this module shares with one that has already moved."""
+    for name, old in list(module.named_parameters(remove_duplicate=False)):
+        if old in successors:
+            _assign(module, name, successors[old])
+
+
+def _assign(module: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, tensor)
+
+
 def _tie(
     module: nn.Module, before: Mapping[str, Tensor], after: Mapping[str, Tensor]
 ) -> dict[Tensor, Tensor]:
     successors: dict[Tensor, Tensor] = {}
     for name, old in before.items():
         if name in after and successors.setdefault(old, after[name]) is not after[name]:
-            owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, successors[old])
+            _assign(module, name, successors[old])
     return successors
 
 

@@ -89,7 +89,7 @@ class DynamicScaler:
             raise ValueError("fp16 gradients cannot be unscaled. Call model.float() first.")
         gradients = Gradients(parameters)
         gradients.multiply(1.0 / self._scale)
-        self._norms[id(optimizer)] = norm(gradients.whole + gradients.shards, parameters[0].device)
+        self._norms[id(optimizer)] = norm(gradients.local, parameters[0].device)
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if "closure" in kwargs or any(map(callable, args)):

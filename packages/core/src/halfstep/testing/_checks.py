@@ -31,7 +31,8 @@ from halfstep.testing._workload import (
 def autocast(make: Make) -> str:
     backend = make()
     expect(isinstance(backend, Backend), "it lacks members of halfstep.Backend")
-    model, (inputs, _) = backend.place(new_model()), on_device(backend, 0)
+    model: Any = backend.place(new_model())
+    inputs, _ = on_device(backend, 0)
     wanted = AUTOCAST_DTYPES[backend.precision]
     with backend.autocast():
         outputs = model(inputs)
@@ -108,8 +109,8 @@ def sharding(make: Make) -> str:
 
 def ties(make: Make) -> str:
     backend, start = make(), new_model(tied=True)
-    placed = backend.place(copy.deepcopy(start))
-    expect(placed[0].weight is placed[-1].weight, "place() untied a shared weight")  # type: ignore[index]
+    placed: Any = backend.place(copy.deepcopy(start))
+    expect(placed[0].weight is placed[-1].weight, "place() untied a shared weight")
     expect(set(placed.state_dict()) == set(start.state_dict()), "place() changed state-dict keys")
 
     # This optimizer has state, and holds the parameters from before the move.
