@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import halfstep
+from halfstep._bench.timing import interleave
 from halfstep._text import table
-from tools.benchmarks.timing import interleave
 
 
 def extra_memory(action: Callable[[], object]) -> int:
