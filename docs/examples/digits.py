@@ -1,4 +1,4 @@
-"""A convolutional classifier on scikit-learn's digits. Any number of ranks gives one accuracy."""
+"""A convolutional classifier on scikit-learn's digits, on any number of ranks."""
 
 import torch
 from sklearn.datasets import load_digits
