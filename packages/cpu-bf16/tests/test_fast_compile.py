@@ -151,6 +151,7 @@ def test_backend_compile_saves_no_more_than_stock():
 
 
 @slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older Inductors always drop the pair")
 def test_backend_compile_rounds_operands_and_results():
     """Inductor drops a pair of casts where it can. Then fp16 would never overflow."""
 
