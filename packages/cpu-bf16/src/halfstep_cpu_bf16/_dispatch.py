@@ -64,7 +64,7 @@ def _register() -> None:
     with _registering:
         if _libraries:
             return
-        # torch.library.Library adds a finalizer, which can fail as a spawned process exits.
+        # Unlike torch.library.Library, these leave no Python finalizer to run at exit.
         everything, aten = (_C._dispatch_library("IMPL", space, "") for space in ("_", "aten"))
         for key, kernel in (_SWITCH_NAME, _at_switch), (_KERNEL_NAME, _at_kernel):
             everything.fallback(key, torch.library.fallthrough_kernel)
