@@ -1,4 +1,4 @@
-"""Installs the packages as a user would, outside the checkout. Only torch is borrowed."""
+"""Installs the packages as a user would, outside the checkout. Third parties are borrowed."""
 
 import json
 import re
@@ -17,12 +17,12 @@ pytestmark = pytest.mark.slow
 
 class Environment:
     def __init__(self, home):
-        venv.create(home, with_pip=True)
+        venv.create(home)
         self.home = home
         borrowed = home / "borrowed"
         borrowed.mkdir()
         for path in Path(sysconfig.get_path("purelib")).iterdir():
-            if "halfstep" not in path.name and not re.match(r"pip(-|$)", path.name):
+            if "halfstep" not in path.name:
                 (borrowed / path.name).symlink_to(path)
         (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(str(borrowed))
 
@@ -33,7 +33,7 @@ class Environment:
         return done.stdout
 
     def install(self, *arguments):
-        self.run("pip", "install", "--no-build-isolation", *arguments)
+        self.run("python", "-m", "pip", "install", "--no-build-isolation", *arguments)
 
     def ours(self):
         found = self.home.glob("lib/*/site-packages/halfstep*.dist-info")

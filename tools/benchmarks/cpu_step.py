@@ -16,8 +16,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 import halfstep
+from halfstep._bench.timing import interleave
 from tools.benchmarks.models import MODELS, Workload
-from tools.benchmarks.timing import interleave
 
 CAPS = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
 LEVELS = {

@@ -11,7 +11,7 @@ from cpu_spy import heavy_kernels, only_fp32_kernels
 from torch import nn
 
 import halfstep
-from halfstep_cpu_bf16 import CpuBackend, _hardware
+from halfstep_cpu_bf16 import CpuBackend, _backend, _hardware
 
 SAPPHIRE_RAPIDS = {"avx512_bf16", "amx_bf16", "avx512_fp16"}
 
@@ -122,7 +122,7 @@ def test_cuda_is_not_touched_where_it_is_available(precision, monkeypatch):
     rt.backend.load_state_dict(rt.backend.state_dict())
     assert optimizer.last_step.status == "applied"
     assert rt.device == torch.device("cpu")
-    assert int(CpuBackend.describe()["usable cores"]) >= 1
+    assert int(CpuBackend.describe()["threads"]) == torch.get_num_threads()
 
 
 @pytest.mark.parametrize("options", [{"fast_path": "off"}, {"ipex": "no"}, {"fastpath": True}])
@@ -168,3 +168,15 @@ def test_ipex_that_is_missing(monkeypatch):
     monkeypatch.setattr(metadata, "version", missing)
     with pytest.raises(halfstep.BackendUnavailableError, match=r"halfstep-cpu-bf16\[ipex\]"):
         CpuBackend(ipex=True)
+
+
+def test_a_torch_that_lacks_what_the_fast_path_needs_still_trains(monkeypatch):
+    monkeypatch.setattr(_hardware, "is_native", lambda precision: False)
+    monkeypatch.delattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+    monkeypatch.setattr(_backend, "_fast_path_fault", _backend._fast_path_fault.__wrapped__)
+    with pytest.raises(halfstep.BackendUnavailableError, match="does not work on torch"):
+        CpuBackend(fast_path=True)
+    with pytest.warns(UserWarning, match="Stock autocast runs instead"):
+        backend = CpuBackend()
+    with backend.autocast():
+        assert (torch.ones(64, 64) @ torch.ones(64, 64)).dtype == torch.bfloat16

@@ -1,5 +1,7 @@
 """The cpu-bf16 backend."""
 
+import functools
+import warnings
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,8 +10,18 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from halfstep import BackendUnavailableError
 from halfstep.backends import EagerBackend, Reducer
-from halfstep_cpu_bf16 import _context, _dispatch, _hardware, _ipex
+from halfstep_cpu_bf16 import _hardware, _ipex
+from halfstep_cpu_bf16._dynamo import hide_from_dynamo
+
+# The fast path rests on private parts of torch, which a later release may change.
+try:
+    from halfstep_cpu_bf16._context import autocast as _autocast
+except Exception as error:
+    _import_error: Exception | None = error
+else:
+    _import_error = None
 
 
 class CpuBackend(EagerBackend):
@@ -41,6 +53,14 @@ class CpuBackend(EagerBackend):
         self.fast_path = self.precision != "fp32" and (
             not _hardware.is_native(self.precision) if fast_path is None else fast_path
         )
+        if self.fast_path and (fault := _fast_path_fault()):
+            problem = f"The fast path does not work on torch {torch.__version__} ({fault!r})."
+            if fast_path:
+                raise BackendUnavailableError(
+                    f"{problem} Upgrade halfstep, or drop fast_path=True."
+                )
+            warnings.warn(f"{problem} Stock autocast runs instead.", stacklevel=3)
+            self.fast_path = False
 
     @classmethod
     def describe(cls) -> dict[str, str]:
@@ -51,7 +71,7 @@ class CpuBackend(EagerBackend):
             "instructions": _hardware.instruction_level(),
             **{f"native {precision}": "yes" if yes else "no" for precision, yes in native.items()},
             "fast path": f"on for {emulated}" if emulated else "off",
-            "usable cores": str(_hardware.usable_cores()),
+            "threads": str(torch.get_num_threads()),
             "torch": str(torch.__version__),
         }
 
@@ -64,13 +84,13 @@ class CpuBackend(EagerBackend):
         speed = (
             "it saves memory, and runs at about fp32's speed"
             if self.fast_path
-            else "with fast_path=False, it can be many times slower than fp32"
+            else "without the fast path, it can be many times slower than fp32"
         )
         return f"{self.precision} is emulated on this CPU: {speed}."
 
-    @_dispatch.hide_from_dynamo
+    @hide_from_dynamo
     def autocast(self) -> AbstractContextManager[Any]:
-        return _context.autocast(super().autocast, self.fast_path)
+        return super().autocast() if _import_error else _autocast(super().autocast, self.fast_path)
 
     def place(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> nn.Module:
         module = super().place(module, keep_fp32)
@@ -95,3 +115,17 @@ class CpuBackend(EagerBackend):
 
             options = with_widening(options)
         return super().compile(module, **options)
+
+
+@functools.cache
+def _fast_path_fault() -> Exception | None:
+    if _import_error:
+        return _import_error
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            square = torch.ones(64, 64, dtype=torch.bfloat16, device="cpu", requires_grad=True)
+            with _autocast(functools.partial(torch.autocast, "cpu"), True):
+                square @ square
+    except Exception as error:
+        return error
+    return None

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from halfstep_cpu_bf16 import _dispatch
+from halfstep_cpu_bf16._dynamo import hide_from_dynamo
 
 Context = AbstractContextManager[Any]
 
@@ -24,7 +25,7 @@ _HEAVY_FUNCTIONS = (
 )
 
 
-@_dispatch.hide_from_dynamo
+@hide_from_dynamo
 def autocast(stock: Callable[[], Context], fast_path: bool) -> Context:
     if torch.compiler.is_dynamo_compiling():
         return _traced(stock) if fast_path else stock()
@@ -43,13 +44,13 @@ class _Autocast(ContextDecorator):
     def _recreate_cm(self) -> "_Autocast":
         return _Autocast(self._stock, self._fast_path)
 
-    @_dispatch.hide_from_dynamo
+    @hide_from_dynamo
     def __enter__(self) -> None:
         stock = self._stock()
         self._entered.append((stock, _dispatch.switch(self._fast_path)))
         stock.__enter__()
 
-    @_dispatch.hide_from_dynamo
+    @hide_from_dynamo
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         stock, before = self._entered.pop()
         _dispatch.switch(before)

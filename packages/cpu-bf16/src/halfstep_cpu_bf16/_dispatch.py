@@ -17,7 +17,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, _ops
@@ -25,9 +25,9 @@ from torch._ops import OpOverload
 from torch.autograd.function import BackwardCFunction
 
 from halfstep_cpu_bf16 import _kernels
+from halfstep_cpu_bf16._dynamo import hide_from_dynamo
 
 _C: Any = torch._C
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _key_set(*names: str) -> Any:
@@ -66,9 +66,11 @@ def _register() -> None:
             return
         # Unlike torch.library.Library, these leave no Python finalizer to run at exit.
         everything, aten = (_C._dispatch_library("IMPL", space, "") for space in ("_", "aten"))
-        for key, kernel in (_SWITCH_NAME, _at_switch), (_KERNEL_NAME, _at_kernel):
+        for key in _SWITCH_NAME, _KERNEL_NAME:
             everything.fallback(key, torch.library.fallthrough_kernel)
-            for op in (*_kernels.FUNCTIONAL, *_kernels.WRITING):
+        for op in (*_kernels.FUNCTIONAL, *_kernels.WRITING):
+            at_switch = _product_at_switch if op in _kernels.MATMULS else _at_switch
+            for key, kernel in (_SWITCH_NAME, at_switch), (_KERNEL_NAME, _at_kernel):
                 aten.impl(op.name(), key, functools.partial(kernel, op), with_keyset=True)
         # torch.cond and its like are dispatched in Python, which has no fallbacks.
         _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_SWITCH)
@@ -77,15 +79,13 @@ def _register() -> None:
         _libraries.extend((everything, aten))
 
 
-def hide_from_dynamo(function: Function) -> Function:
-    """Keep Dynamo from compiling the function by itself, as it would after a graph break.
-
-    Unlike `torch.compiler.disable`, this costs nothing per call, and a trace can still inline it.
-    """
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
+@hide_from_dynamo
+def _product_at_switch(op: OpOverload, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A tiny product is left to torch, and so are its derivatives, which are as large."""
+    left, right = args[-2:]
+    if right.ndim > 1 and left.numel() * right.shape[-1] < _kernels.TINY:
+        return op._handle.redispatch_boxed(keys & _BELOW_SWITCH, *args, **kwargs)
+    return _at_switch(op, keys, *args, **kwargs)
 
 
 @hide_from_dynamo
@@ -95,7 +95,7 @@ def _at_switch(op: OpOverload, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         return op.redispatch(keys, *args, **kwargs)
     bits = keys.raw_repr()
     # A compiler's trace stays stock, because its caches cannot tell it from a stock one.
-    if (bits & _PYTHON_BITS and _is_tracing()) or _kernels.is_tiny(op, args):
+    if bits & _PYTHON_BITS and _is_tracing():
         return op.redispatch(keys, *args, **kwargs)
     _mark_recomputation()
     _mark_enclosing_functions()

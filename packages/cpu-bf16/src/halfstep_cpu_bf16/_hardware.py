@@ -45,17 +45,6 @@ def instruction_level() -> str:
     return f"{level} (oneDNN capped at {cap})" if cap else level
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, int(quota) // int(period)))
-    except (OSError, ValueError):  # No such file, or a quota of "max".
-        return cores
-
-
 def _onednn_cap() -> str:
     cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or ""
     return cap.upper()

@@ -47,11 +47,6 @@ TINY = 150_000
 MATMULS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 
 
-def is_tiny(op: OpOverload, args: tuple[Any, ...]) -> bool:
-    """Whether to leave a product to torch, along with its derivatives, which are as large."""
-    return op in MATMULS and args[-1].ndim > 1 and args[-2].numel() * args[-1].shape[-1] < TINY
-
-
 def is_few_rows(op: OpOverload, args: tuple[Any, ...]) -> bool:
     """Whether it is a Linear on a few tokens, as in generation. torch has a good kernel for it."""
     if op not in MATMULS or args[-2].ndim != 2 or args[-2].shape[0] > 2:

@@ -167,7 +167,7 @@ class Checkpointer:
         raise kind(printable(f"{failure}: {text}")) from error
 
     def _gather(self, value: Any) -> list[Any]:
-        return gather_objects(self._backend.collectives, self._backend.device, value)
+        return gather_objects(self._backend.collectives, value)
 
 
 def _attempt(action: Callable[..., Any], *args: Any) -> tuple[Any, Exception | None]:

@@ -135,7 +135,7 @@ def _slots(window: Window) -> list[list[Any]]:
 
 
 def _used_sets(window: Window) -> list[set[Tensor]]:
-    return [getattr(reducer, "_used", set()) for reducer in window.reducers]
+    return [getattr(reducer, "used", set()) for reducer in window.reducers]
 
 
 def _place(gradient: Stored | Tensor | None, parameter: Tensor, slot: Any) -> Tensor | None:

@@ -88,7 +88,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def _new_pass(self) -> Pass:
         anatomy, collectives = self._anatomy, self._backend.collectives
-        tell = functools.partial(exchange, collectives, self._backend.device, "the loader")
+        tell = functools.partial(exchange, collectives, "the loader")
 
         def agree(states: States) -> States:
             if anatomy.splits or collectives.world_size == 1:

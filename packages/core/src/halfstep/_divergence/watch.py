@@ -74,7 +74,7 @@ class Watch:
 
     def _judge(self, streak: _Streak, faults: list[Fault], at_floor: bool) -> None:
         own = min(faults, key=_phase_order, default=None)
-        everyone = gather_objects(self._backend.collectives, self._backend.device, own)
+        everyone = gather_objects(self._backend.collectives, own)
         found = [(fault, rank) for rank, fault in enumerate(everyone) if fault is not None]
         fault, rank = min(found, key=lambda pair: _phase_order(pair[0]), default=(None, 0))
         # The loss scale enters only in backward.

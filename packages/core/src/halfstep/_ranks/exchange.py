@@ -17,7 +17,7 @@ _FIRST_ROUND = 512
 """Bytes. Most messages fit, with their length, and so need a single collective."""
 
 
-def exchange(collectives: Collectives, device: torch.device, operation: str, x: Any) -> list[Any]:
+def exchange(collectives: Collectives, operation: str, x: Any) -> list[Any]:
     """Every rank's `x`, with its tensors on the CPU. What fails on one rank raises on all."""
     if collectives.world_size == 1:
         return [map_tensors(lambda tensor: tensor.detach().cpu(), x)]
@@ -29,7 +29,7 @@ def exchange(collectives: Collectives, device: torch.device, operation: str, x: 
     except Exception as error:
         message = pickle.dumps((operation, f"{type(error).__name__}: {error}", None))
     try:
-        received = _gather_bytes(collectives, device, message)
+        received = _gather_bytes(collectives, message)
     except PeerError as error:
         raise PeerError(str(error).replace("all_gather", operation)) from error.__cause__
     operations, failures, values = zip(*map(pickle.loads, received), strict=True)
@@ -61,7 +61,7 @@ def by_rank(descriptions: Sequence[object]) -> str:
     )
 
 
-def _gather_bytes(collectives: Collectives, device: torch.device, message: bytes) -> list[bytes]:
+def _gather_bytes(collectives: Collectives, message: bytes) -> list[bytes]:
     def gather_padded(data: bytes, size: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
         return [row.tobytes() for row in collectives.all_gather(mine).numpy()]
@@ -70,6 +70,6 @@ def _gather_bytes(collectives: Collectives, device: torch.device, message: bytes
     rows = gather_padded(framed[:_FIRST_ROUND], _FIRST_ROUND)
     ends = [8 + int.from_bytes(row[:8], "little") for row in rows]
     if max(ends) > _FIRST_ROUND:
-        # Few distinct sizes, as a lazy device compiles a graph for each.
+        # Few distinct sizes, as a lazy device may compile a graph for each.
         rows = gather_padded(framed, 1 << (max(ends) - 1).bit_length())
     return [row[8:end] for row, end in zip(rows, ends, strict=True)]

@@ -67,6 +67,7 @@ def launch(
             folder,
             _environment(nprocs, store.port),
             _thread_count(nprocs),
+            start_method == "forkserver",
             multiprocessing.get_start_method(allow_none=True),
             (_Inherited(1), _Inherited(2)),
         )
@@ -93,6 +94,7 @@ class _Job(NamedTuple):
     folder: Path
     environment: dict[str, str]
     threads: int
+    forked: bool
     worker_start_method: str | None
     outputs: tuple[_Inherited, ...]
 
@@ -179,7 +181,8 @@ def _run_rank(rank: int, job: _Job) -> None:
                 pickled = dumps(error)
         write_report(job.folder, rank, error, pickled)
         sys.exit(1)
-    atexit._run_exitfuncs()  # A forked process would skip them.
+    if job.forked:
+        atexit._run_exitfuncs()  # which it would skip
     group.close()
 
 
@@ -187,7 +190,8 @@ def _become_rank(rank: int, job: _Job) -> None:
     """Shed what came from the fork server, which may have started long ago."""
     import numpy
 
-    atexit._clear()
+    if job.forked:
+        atexit._clear()
     os.environ.clear()
     os.environ.update(job.environment, RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(job.threads)

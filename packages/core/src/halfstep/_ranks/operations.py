@@ -48,7 +48,7 @@ def reduce(collectives: Collectives, device: torch.device, x: Any, op: ReduceOp 
         raise ValueError(f"Unknown reduction {op!r}. Choose from {', '.join(_ON_NUMBERS)}.")
     operation = f"reduce({op})"
     leaves = named_leaves(x, _never)
-    outlines = _compare(collectives, device, operation, leaves)
+    outlines = _compare(collectives, operation, leaves)
     for name, column in outlines.items():
         _require_alike(operation, name, column, [kind(entry) for entry in column])
     for name, column in outlines.items():
@@ -74,7 +74,7 @@ def gather_with(
 ) -> Any:
     """Replace each leaf by `join(name, parts)`, where `parts` has a tensor or list per rank."""
     leaves = named_leaves(x, is_samples)
-    outlines = _compare(collectives, device, operation, leaves)
+    outlines = _compare(collectives, operation, leaves)
     for name, column in outlines.items():
         _require_alike(operation, name, column, [_row_kind(e) for e in column if not _blank(e)])
     for name, column in outlines.items():
@@ -96,9 +96,9 @@ def concatenate(parts: list[Any]) -> Any:
     return [item for part in parts for item in part]
 
 
-def gather_objects(collectives: Collectives, device: torch.device, x: Any) -> list[Any]:
+def gather_objects(collectives: Collectives, x: Any) -> list[Any]:
     """A list of every rank's `x`, which must pickle. Tensors in it arrive on the CPU."""
-    return exchange(collectives, device, "gather_objects", x)
+    return exchange(collectives, "gather_objects", x)
 
 
 def broadcast(collectives: Collectives, device: torch.device, x: Any, source: int = 0) -> Any:
@@ -122,13 +122,13 @@ def broadcast(collectives: Collectives, device: torch.device, x: Any, source: in
         return tensor.to("cpu" if slot.on_cpu else device)
 
     operation = f"broadcast(source={source})"
-    return map_leaves(receive, exchange(collectives, device, operation, skeleton)[source])
+    return map_leaves(receive, exchange(collectives, operation, skeleton)[source])
 
 
 @contextlib.contextmanager
-def main_first(collectives: Collectives, device: torch.device) -> Iterator[None]:
+def main_first(collectives: Collectives) -> Iterator[None]:
     """Rank 0 runs the block, and then the others do. If it fails on rank 0, they raise too."""
-    tell = functools.partial(exchange, collectives, device, "main_first")
+    tell = functools.partial(exchange, collectives, "main_first")
     if collectives.rank:
         if failure := tell(None)[0]:
             raise PeerError(f"Rank 0 failed inside main_first. {failure}")
@@ -155,11 +155,11 @@ def _never(tree: Any) -> bool:
 
 
 def _compare(
-    collectives: Collectives, device: torch.device, operation: str, leaves: dict[str, Any]
+    collectives: Collectives, operation: str, leaves: dict[str, Any]
 ) -> dict[str, list[Any]]:
     """Every rank's outline of each leaf, in one order that all ranks share."""
     mine = {name: outline(leaf) for name, leaf in leaves.items()}
-    ranks = exchange(collectives, device, operation, mine)
+    ranks = exchange(collectives, operation, mine)
     names = sorted(set().union(*ranks))
     return {name: [rank.get(name, "nothing") for rank in ranks] for name in names}
 

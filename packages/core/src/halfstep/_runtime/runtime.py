@@ -201,7 +201,7 @@ class Runtime:
 
     def main_first(self) -> AbstractContextManager[None]:
         """The main rank runs the block, and then the others do."""
-        return operations.main_first(self._backend.collectives, self.device)
+        return operations.main_first(self._backend.collectives)
 
     def reduce(self, value: Any, op: ReduceOp = "mean") -> Any:
         return operations.reduce(self._backend.collectives, self.device, value, op)
@@ -211,7 +211,7 @@ class Runtime:
         return operations.gather(self._backend.collectives, self.device, value)
 
     def gather_objects(self, value: Any) -> list[Any]:
-        return operations.gather_objects(self._backend.collectives, self.device, value)
+        return operations.gather_objects(self._backend.collectives, value)
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         return operations.broadcast(self._backend.collectives, self.device, value, source)

@@ -80,7 +80,8 @@ class ShardReducer:
             # On torch 2.8, gloo takes a request for the mean as one for the sum.
             unit.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
         self._slots = {p.sharded_param: _Slot(p) for unit in units for p in _gather_once(unit)}
-        self._used: set[Tensor] = set()
+        self.used: set[Tensor] = set()
+        """The parameters that this rank gave a gradient, as opposed to a blank."""
         self._owed, self._overlapped = True, False
 
     def hidden_slots(self) -> Mapping[nn.Parameter, GradientSlot]:
@@ -96,7 +97,7 @@ class ShardReducer:
                 p for p, s in self._slots.items() if last and s.requires_grad and s.grad is None
             ]
             blanks = {parameter: self._fill_blank(parameter, stack) for parameter in absent}
-            self._used = {p for p in self._slots if p not in blanks or p.grad is not None}
+            self.used = {p for p in self._slots if p not in blanks or p.grad is not None}
             yield
         for parameter, blank in blanks.items():
             if self._slots[parameter].grad is blank:  # backward never came to this model
@@ -110,7 +111,7 @@ class ShardReducer:
         for unit in self._module.modules():
             getattr(unit, "reshard", lambda: None)()  # no stale copy may outlive the update
         self._scalars.reduce()
-        local = [[s.grad is not None, p in self._used] for p, s in self._slots.items()]
+        local = [[s.grad is not None, p in self.used] for p, s in self._slots.items()]
         anywhere = self._collectives.all_reduce(torch.tensor(local).float().to(self._device), "max")
         # Reading costs a sync, and is needed only after an early close or with unused parameters.
         in_doubt = not self._overlapped or any(pending or not used for pending, used in local)
@@ -134,7 +135,7 @@ class ShardReducer:
         return blank
 
     def _make_room(self, parameter: nn.Parameter, blank: Tensor, gradient: Tensor) -> None:
-        self._used.add(parameter)
+        self.used.add(parameter)
         slot = self._slots[parameter]
         if slot.grad is blank:
             slot.grad = blank.clone(memory_format=torch.contiguous_format)

@@ -37,7 +37,7 @@ def run_checks(
         for precision in getattr(first, "precisions", (first.precision,)):
             with _quiet():
                 own = _run_one(check, precision, make_backend)
-            by_rank = gather_objects(first.collectives, first.device, own)
+            by_rank = gather_objects(first.collectives, own)
             failed = [
                 (rank, detail)
                 for rank, (status, detail) in enumerate(by_rank)
