@@ -179,12 +179,19 @@ def unfreezing_and_reentrant_checkpoints():
     def loss(model, batch):
         return loss_of(lambda x: checkpoint(model, x.requires_grad_(), use_reentrant=True), batch)
 
-    rt, data, model = runtime("fp32"), rounds(1), mlp()
+    rt, data, model = runtime("fp32"), rounds(2), mlp()
     model[0].requires_grad_(False)
     model, optimizer = rt.prepare(model, sgd(model))
     model.requires_grad_(True)
-    micro_step(rt, model, optimizer, data[0][rt.rank], loss)
+    micro_step(rt, model, optimizer, data[0][rt.rank])
+    micro_step(rt, model, optimizer, data[1][rt.rank], loss)
     assert_same_update(mlp(), model, plain_updates(mlp(), data))
+
+
+def whole_weights_load_into_a_sharded_model():
+    model = runtime("bf16", shard=True).prepare(mlp())
+    model.load_state_dict(mlp(seed=5).state_dict())
+    assert torch.equal(weights(model), weights(mlp(seed=5)))
 
 
 def batch_norm_statistics_agree_and_one_rank_can_evaluate():
@@ -331,6 +338,7 @@ SCENARIOS = {
             unfreezing_and_reentrant_checkpoints,
             batch_norm_statistics_agree_and_one_rank_can_evaluate,
             lbfgs,
+            whole_weights_load_into_a_sharded_model,
             ddp_options_reach_ddp,
             bytes_fall_with_the_ranks,
             wrapping_can_be_chosen,

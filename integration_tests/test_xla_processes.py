@@ -42,4 +42,4 @@ def test_two_launched_processes_conform():
         "run = lambda: t.run_checks(make, ['skips', 'clipping', 'collectives']);"
         "print(json.dumps([r.status for r in halfstep.launch(run, 2, start_method='spawn')[0]]))"
     )
-    assert json.loads(python("-c", script)) == ["passed"] * 9
+    assert json.loads(python("-c", script).splitlines()[-1]) == ["passed"] * 9

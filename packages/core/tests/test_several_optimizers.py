@@ -150,3 +150,19 @@ def test_two_optimizers_cannot_unscale_the_same_gradients():
     with pytest.raises(halfstep.HalfstepError, match="share parameters"):
         rival.step()
     assert torch.equal(weights(model), before)
+
+
+def test_two_critics_under_one_optimizer_can_be_zeroed_one_by_one():
+    data, start = batches(4, 4), nn.ModuleList([mlp(0), mlp(1), nn.Linear(6, 6)])
+    rt, ours = halfstep.Runtime("cpu-bf16", precision="fp32", accumulate=2), copy.deepcopy(start)
+    *critics, generator, first, second = rt.prepare(*ours, sgd(ours[:2]), sgd(ours[2]))
+    for batch in data:
+        for critic in critics:
+            critic.zero_grad()
+        rt.backward(sum(loss_of(critic, batch) for critic in critics))
+        first.step()
+        generator.zero_grad()
+        rt.backward(sum(critic(generator(batch[0])).sum() for critic in critics))
+        second.step()
+    for index in range(2):
+        assert_same_update(start[index], ours[index], plain_updates(start[index], [data]))

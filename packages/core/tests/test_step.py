@@ -428,3 +428,31 @@ def test_an_update_reads_the_device_once_and_never_without_the_guard(
     assert counter.count == reads
     expected = plain_updates(start, [data], OPTIMIZERS["fused adamw"], 0.1)
     assert_same_update(start, model, expected, precision)
+
+
+def test_a_plain_backward_ahead_of_ours_is_caught_too():
+    rt, model, optimizer = prepared(mlp(), "fp16", accumulate=2)
+    (batch,) = batches(4)
+    loss_of(model, batch).backward()
+    with pytest.raises(halfstep.HalfstepError, match=r"rt\.backward"):
+        micro_step(rt, model, optimizer, batch)
+    optimizer.zero_grad()
+    micro_step(rt, model, optimizer, batch)
+    loss_of(model, batch).backward()
+    with pytest.warns(UserWarning, match=r"outside rt\.backward"):
+        micro_step(rt, model, optimizer, batch)
+
+
+@pytest.mark.parametrize("ahead", [True, False])
+def test_windows_stay_whole_in_a_loop_that_does_not_take_one_step_per_batch(ahead):
+    start, data = mlp(), batches(4, 5, 6, 7)
+    rt, model, optimizer = prepared(start, accumulate=2)
+    if ahead:
+        loader = iter(rt.prepare(DataLoader(data, batch_size=None)))
+        pairs = zip(loader, loader, strict=True)
+    else:
+        pairs = rt.prepare(DataLoader([data[:2], data[2:]], batch_size=None))
+    for pair in pairs:
+        for batch in pair:
+            micro_step(rt, model, optimizer, batch)
+    assert_same_update(start, model, plain_updates(start, [data[:2], data[2:]]))

@@ -151,3 +151,13 @@ def test_a_tied_embedding_and_head_stay_tied_and_train():
     assert model[0].weight is model[1].weight
     expected = plain_updates(start, [[(torch.arange(9),)]], loss=loss)
     torch.testing.assert_close(model[1].weight.cpu(), expected[1].weight)
+
+
+def test_the_nan_mean_of_an_empty_micro_batch_does_not_reach_the_weights():
+    start, data = mlp(), batches(4, 4)
+    rt, model, optimizer = prepared(start, "fp32", backend="xla", accumulate=2)
+    for (x, y), rows in zip(loader_of(rt, data), [0, 4], strict=True):
+        mask = (torch.arange(4) < rows).to(rt.device)
+        rt.backward(((model(x) - y).square().mean(1) * mask).sum() / mask.sum(), weight=mask.sum())
+        optimizer.step()
+    assert_same_update(start, model.cpu(), plain_updates(start, [data[1:]]))

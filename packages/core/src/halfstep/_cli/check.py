@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 import json
+import os
 import platform
 from collections import Counter
 from typing import Any
@@ -29,10 +30,17 @@ def run(args: argparse.Namespace) -> int:
     if args.nproc == 1:
         report = _check(name, args.option)
     else:
-        report = halfstep.launch(_check, args.nproc, (name, args.option), start_method="spawn")[0]
+        report = halfstep.launch(
+            _check_quietly, args.nproc, (name, args.option), start_method="spawn"
+        )[0]
     if report.pop("rank") == 0:
         print(json.dumps(report, indent=2) if args.json else _as_text(report))
     return 0 if report["passed"] else 1
+
+
+def _check_quietly(name: str, options: list[tuple[str, Any]]) -> dict[str, Any]:
+    os.dup2(2, 1)  # some transports announce themselves on stdout, which is for the report
+    return _check(name, options)
 
 
 def _check(name: str, options: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from halfstep._ranks.faults import waiting
 from halfstep._step.stepper import Stepper
 from halfstep._tree import map_tensors
 from halfstep.backends._protocols import Backend
+from halfstep.backends._repair import follow
 
 # Sharing these makes the module's children, parameters and their names the wrapper's own.
 _SHARED = (
@@ -80,19 +81,10 @@ class PreparedModel(nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Like a prepared optimizer's, it leaves an open window alone."""
-        stepper = self._halfstep.stepper
-        own = set(self.parameters())
-        remaining = set(own)
-        for window in stepper.windows if stepper else ():
-            owned = {p for p in window.parameters() if p.requires_grad}
-            if stepper and owned <= own:
-                stepper.zero_grad(window, set_to_none)
-                remaining -= owned
-            elif window.count:
-                remaining -= owned
-        for parameter in remaining:
-            if parameter.grad is not None:
-                parameter.grad = None if set_to_none else parameter.grad.detach().zero_()
+        if stepper := self._halfstep.stepper:
+            stepper.zero_grad_of(set(self.parameters()), set_to_none)
+        else:
+            unwrap(self).zero_grad(set_to_none)
 
     def train(self, mode: bool = True) -> "PreparedModel":
         unwrap(self).train(mode)
@@ -109,8 +101,12 @@ class PreparedModel(nn.Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return unwrap(self).state_dict(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return unwrap(self).load_state_dict(*args, **kwargs)
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Whole tensors load into a sharded model too."""
+        own = dict(self.named_parameters(remove_duplicate=False))
+        if sharded := [k for k in state_dict if hasattr(own.get(k), "device_mesh")]:
+            state_dict = {**state_dict, **{k: follow(state_dict[k], own[k]) for k in sharded}}
+        return unwrap(self).load_state_dict(state_dict, *args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         unwrap(self)._load_from_state_dict(*args, **kwargs)

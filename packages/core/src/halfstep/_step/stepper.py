@@ -15,7 +15,7 @@ from halfstep._step import misuse
 from halfstep._step.units import Units
 from halfstep._step.update import NONFINITE, ZERO_WEIGHT, Updater
 from halfstep._step.weights import micro_batch_weight, one_unless_zero, parse_weight, require_same
-from halfstep._step.window import Mark, StepResult, Window
+from halfstep._step.window import Mark, StepResult, Window, clear
 from halfstep.backends._protocols import Backend, Reducer, Scaler
 
 
@@ -71,8 +71,12 @@ class Stepper:
         with ExitStack() as stack:
             for reducer in self.reducers:
                 stack.enter_context(reducer.during_backward(last, self.alone))
-            if isinstance(number, float) and number == 0 and not self.backend.lazy:
-                self._mute(stack)
+            # A mean over no items is NaN, which a factor of 0 does not cancel.
+            if self.backend.lazy and weight is not None:
+                counts = self.units.on_device(factor) > 0  # in every graph alike
+                self._filter_gradients(stack, lambda gradient: torch.where(counts, gradient, 0.0))
+            elif isinstance(number, float) and number == 0 and not self.backend.lazy:
+                self._filter_gradients(stack, torch.zeros_like)
             loss.backward(**options)
             for index, window in enumerate(windows):
                 window.backwards += 1
@@ -102,10 +106,28 @@ class Stepper:
         elif window.count == 0:
             window.zero_gradients(set_to_none)
             window.forget_micro_batch()
-            window.settled = None
+            window.settled, window.edited = None, False
             window.stamp = 0 if set_to_none or self._plain else window.take_stamp()
         elif window.reached:
             misuse.warn_of_zero_grad()
+
+    def zero_grad_of(self, parameters: set[Tensor], set_to_none: bool) -> None:
+        """A model's `zero_grad`. The model may hold all, some or none of a window's parameters."""
+        loose = set(parameters)
+        for window in self.windows:
+            owned = set(window.parameters())
+            loose -= owned
+            ours = owned & parameters
+            if not ours:
+                continue
+            if window.count and not window.set_aside:
+                window.stale = False
+            elif all(s.grad is None for p in owned - ours for s in (p, window.hidden.get(p, p))):
+                self.zero_grad(window, set_to_none)
+            else:
+                clear([s for p in ours for s in (p, window.hidden.get(p, p))], set_to_none=True)
+                window.stamp = window.take_stamp()
+        clear(loose, set_to_none)
 
     def close_window(self, windows: list[Window]) -> None:
         for window in windows:
@@ -143,7 +165,12 @@ class Stepper:
         if torch.is_grad_enabled():  # an evaluation loop has no say
             self._last_closed = None
             for window in self.windows:
-                window.marks[token] = Mark(last, filler)
+                if filler and token in window.marks and token in window.passes:
+                    misuse.warn_of_drawing_ahead()
+                lag = window.lags.get(token, 0)
+                window.lags[token] = lag + 1
+                # Unless the loop takes one step per batch, its last step is known only afterwards.
+                window.marks[token] = Mark(last and not lag, filler)
 
     def pass_ended(self, token: Hashable, exhausted: bool) -> bool | None:
         """Return whether the loop trained on that pass, or None if it has not trained at all."""
@@ -151,6 +178,7 @@ class Stepper:
         for window in self.windows:
             window.marks.pop(token, None)
             window.passes.discard(token)
+            window.lags.pop(token, None)
         if trained:
             self._last_closed = None
         # The loop passed over the last batch, or stepped on it more than once.
@@ -182,6 +210,8 @@ class Stepper:
             window.marks = {}
         window.count += 1
         window.steps += 1
+        for token in window.lags:
+            window.lags[token] -= 1
         window.stale, window.closed_early = True, False
         window.forget_micro_batch()
 
@@ -223,6 +253,8 @@ class Stepper:
         return any(mark.filler for window in self.windows for mark in window.marks.values())
 
     def _admit_backward(self, window: Window, several: bool) -> None:
+        if not self._plain:
+            misuse.check_before_backward(window)
         if window.settled is not None:
             # More gradients are coming after a clip by hand, so go back to the window's units.
             multiplier = window.settled.multiplier
@@ -231,15 +263,12 @@ class Stepper:
             window.settled = None
         if not window.backwards:
             window.clips = []
-        if not self._plain:
-            misuse.check_before_backward(window)
         # In a GAN, the generator's loss also reaches the critic, whose zero_grad drops that.
         if several and window.count and window.stale and not window.set_aside:
             window.put_aside()
 
-    def _mute(self, stack: ExitStack) -> None:
-        """A mean over no items is NaN, which a factor of 0 does not cancel."""
+    def _filter_gradients(self, stack: ExitStack, hook: Callable[[Tensor], Tensor]) -> None:
         for window in self.windows:
             for slot in window.slots():
                 if getattr(slot, "requires_grad", True):
-                    stack.callback(slot.register_hook(torch.zeros_like).remove)
+                    stack.callback(slot.register_hook(hook).remove)

@@ -53,7 +53,8 @@ class Updater:
                 return Verdict(StepResult("skipped", scale, None, ZERO_WEIGHT), gradients, factor)
             if self.guard and not math.isfinite(size + reported):
                 return Verdict(StepResult("skipped", scale, reported, NONFINITE), gradients, factor)
-        if window.edited and (window.size > 1 or isinstance(factor, Tensor) or factor != 1.0):
+        partial = window.size > 1 or window.reducers
+        if window.edited and (partial or isinstance(factor, Tensor) or factor != 1.0):
             misuse.warn_of_edit()
         if self.max_grad_norm is not None:
             factor = factor * clip_coefficient(size, self.max_grad_norm)

@@ -1,11 +1,11 @@
 """One optimizer's accumulation window: what it has gathered, and how its last step ended."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep._gradients import Gradients, Number
@@ -93,10 +93,13 @@ class Window:
     edited: bool = False
     closed_early: bool = False
     passes: set[Hashable] = field(default_factory=set)
+    """The running passes over loaders that it has stepped on."""
+    lags: dict[Hashable, int] = field(default_factory=dict)
+    """For each running pass, its batches less the steps since it began."""
 
     # What the rest of the job means for this optimizer. `prepare` fills these.
     reducers: list[Reducer] = field(default_factory=list)
-    hidden: Mapping[nn.Parameter, GradientSlot] = field(default_factory=dict)
+    hidden: Mapping[Tensor, GradientSlot] = field(default_factory=dict)
     rivals: list["Window"] = field(default_factory=list)
 
     @property
@@ -123,8 +126,7 @@ class Window:
         return sum([id(g) + g._version for g in gradients if g is not None])
 
     def drop_gradients(self) -> None:
-        for slot in self.slots():
-            slot.grad = None
+        clear(self.slots(), set_to_none=True)
         self.stamp = 0
 
     def zero_gradients(self, set_to_none: bool) -> None:
@@ -152,8 +154,8 @@ class Window:
         """Keep the window's gradients apart from those of a backward that may be a stray."""
         for slot in self.slots():
             if (gradient := slot.grad) is not None:
-                # A view may belong to a DDP bucket, which will be written again.
-                self.set_aside[slot] = Held(gradient.clone() if gradient._is_view() else gradient)
+                # Its memory may be a DDP bucket's, which will be written again.
+                self.set_aside[slot] = Held(gradient.clone())
         self.drop_gradients()
 
     def take_back(self, keep_new: bool) -> None:
@@ -165,3 +167,9 @@ class Window:
             slot.grad = held.grad if new is None or held.grad is None else held.grad + new
         self.set_aside = {}
         self.stamp = self.take_stamp()
+
+
+def clear(slots: Iterable[GradientSlot], set_to_none: bool) -> None:
+    for slot in slots:
+        if (gradient := slot.grad) is not None:
+            slot.grad = None if set_to_none else gradient.detach().zero_()

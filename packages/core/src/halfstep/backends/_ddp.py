@@ -121,7 +121,9 @@ class DdpReducer(SoloReducer):
 
     def _arm(self) -> bool:
         if any(p.requires_grad and id(p) not in self._known for p in self._module.parameters()):
-            self._build()  # something was unfrozen or replaced
+            # Something was unfrozen. A broadcast now would spoil what forward has saved.
+            self._options["init_sync"] = False
+            self._build()
         if not self._parameters:
             return False
         with torch.enable_grad(), waiting("the reduction of gradients", self._timeout):

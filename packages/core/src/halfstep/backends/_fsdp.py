@@ -56,6 +56,16 @@ class ShardReducer:
         options = parse_shard(shard)
         self._module: Any = module
         self._collectives, self._device, self._timeout = collectives, device, timeout
+        if not _has_forward(module):
+            raise ValueError(
+                f"A {type(module).__name__} has no forward in which to gather its weights. "
+                "Prepare its children, each as a model."
+            )
+        if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+            raise ValueError(
+                "Part of this model is sharded already. Models that share weights cannot be "
+                "sharded apart: make them one module, and prepare that."
+            )
         units = _choose_units(module, options, keep_fp32)
         for parameter in module.parameters():
             copy_from_main([parameter], collectives, device)

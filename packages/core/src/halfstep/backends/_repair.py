@@ -36,7 +36,7 @@ def rebind(optimizer: Optimizer, successors: Mapping[Tensor, Tensor]) -> None:
                 state = optimizer.state[new] = optimizer.state.pop(old)
                 for key, value in state.items():
                     if isinstance(value, Tensor) and (key != "step" or steps_on_device):
-                        state[key] = _follow(value, new)
+                        state[key] = follow(value, new)
 
 
 def adopt(module: nn.Module, successors: Mapping[Tensor, Tensor]) -> None:
@@ -61,7 +61,8 @@ def _tie(
     return successors
 
 
-def _follow(state: Tensor, parameter: Tensor) -> Tensor:
+def follow(state: Tensor, parameter: Tensor) -> Tensor:
+    """Put a tensor where the parameter is, and shard it alike if it has the same shape."""
     if state.shape != parameter.shape:
         return state.to(parameter.device)
     if state.dtype == torch.float16:
