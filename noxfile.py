@@ -45,7 +45,7 @@ def environment(session, name, *requirements, torch=None, python=sys.executable)
         session.run(python, "-m", "venv", "--clear", home)
         record.touch()
     python, torch = python_in(home), torch or TORCH[name]
-    pip = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
+    pip = [python, "-m", "pip", "install", "--quiet"]
     installed = record.read_text().split()
     if missing := [each for each in (*torch, *RUNTIME, *requirements) if each not in installed]:
         session.run(*pip, *torch, *missing)

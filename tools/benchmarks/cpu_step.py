@@ -90,11 +90,11 @@ def measure(args: argparse.Namespace) -> None:
         columns += [f"{contender} {ratio}" for contender, ratio in ratios.items()]
         if args.compile:
             columns.append(f"{counters['graph_break'].total()} graph breaks")
-        print(f"  {name:8}", ", ".join(columns), flush=True)
+        print(f"  {name:9}", ", ".join(columns), flush=True)
         if native:
             pair = {contender: steps[contender] for contender in ("stock", "halfstep")}
             over_stock = interleave(pair, rounds=args.rounds, clock=clock)["halfstep"]
-            print(f"  {name:8} halfstep over stock autocast {over_stock}", flush=True)
+            print(f"  {name:9} halfstep over stock autocast {over_stock}", flush=True)
 
 
 def reason_to_skip(level: str) -> str | None:
@@ -110,7 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--precision", choices=DTYPES, default="bf16")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--compile", action="store_true", help="also time compile=True")
     parser.add_argument("--stock", action="store_true", help="also time stock autocast (slow)")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")

@@ -1,6 +1,7 @@
 """The models that the benchmarks train. Each factory returns `(model, run)`, and `run(model)`
 returns the loss on one fixed batch, so they serve `halfstep bench` and `halfstep audit` too."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -30,15 +31,15 @@ def gpt2() -> Workload:
     return _language_model(model)
 
 
-def llama() -> Workload:
+def llama(width: int = _WIDTH) -> Workload:
     """transformers' Llama: RMSNorm, rotary positions, grouped-query attention and SwiGLU."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=_VOCABULARY,
-        hidden_size=_WIDTH,
-        intermediate_size=688,
+        hidden_size=width,
+        intermediate_size=width * 43 // 16,
         num_hidden_layers=_LAYERS,
         num_attention_heads=_HEADS,
         num_key_value_heads=_HEADS // 2,
@@ -77,4 +78,9 @@ def _device(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
 
 
-MODELS: dict[str, Callable[[], Workload]] = {"gpt2": gpt2, "llama": llama, "convnet": convnet}
+MODELS: dict[str, Callable[[], Workload]] = {
+    "gpt2": gpt2,
+    "llama": llama,
+    "llama-512": functools.partial(llama, 512),
+    "convnet": convnet,
+}

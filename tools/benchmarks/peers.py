@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import statistics
 import subprocess
 import sys
@@ -189,15 +190,16 @@ def compare(work: Work, backend: halfstep.Backend, rounds: int) -> None:
 
 
 def compare_imports(rounds: int) -> None:
-    script = (
-        "import time, torch; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
-    )
-    seconds: dict[str, list[float]] = {"halfstep": [], "accelerate": [], "lightning_fabric": []}
+    script = "import time, torch; t = time.perf_counter(); {}; print(time.perf_counter() - t)"
+    statements = ["import halfstep", "from halfstep import Runtime"]
+    statements += ["import accelerate", "import lightning_fabric"]
+    seconds: dict[str, list[float]] = {statement: [] for statement in statements}
+    # With cached bytecode, as after an install.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
     for _ in range(rounds):
-        for name, samples in seconds.items():
-            samples.append(
-                float(subprocess.check_output([sys.executable, "-c", script.format(name)]))
-            )
+        for statement, samples in seconds.items():
+            command = [sys.executable, "-c", script.format(statement)]
+            samples.append(float(subprocess.check_output(command, env=environment)))
     print("\nImport, beyond torch")
     print(table((f"  {name}", f"{statistics.median(s):.3f} s") for name, s in seconds.items()))
 

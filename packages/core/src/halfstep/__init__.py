@@ -10,13 +10,13 @@ from halfstep._errors import (
     CheckpointError,
     HalfstepError,
 )
-from halfstep._runtime.runtime import Runtime
 from halfstep.backends._protocols import Backend, Collectives, Scaler
 from halfstep.backends._registry import get_backend, list_backends
 
 if TYPE_CHECKING:
     from halfstep._audit import AuditReport, audit
     from halfstep._ranks.launch import launch
+    from halfstep._runtime.runtime import Runtime
 
 __all__ = [
     "AuditReport",
@@ -35,12 +35,22 @@ __all__ = [
     "list_backends",
 ]
 
-_ON_DEMAND = {"AuditReport": "_audit", "audit": "_audit", "launch": "_ranks.launch"}
+_ON_DEMAND = {
+    "AuditReport": "_audit",
+    "Runtime": "_runtime.runtime",
+    "audit": "_audit",
+    "launch": "_ranks.launch",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name in _ON_DEMAND:
-        return getattr(importlib.import_module(f"halfstep.{_ON_DEMAND[name]}"), name)
+        module = importlib.import_module(f"halfstep.{_ON_DEMAND[name]}")
+        return globals().setdefault(name, getattr(module, name))
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("halfstep")
     raise AttributeError(f"module 'halfstep' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

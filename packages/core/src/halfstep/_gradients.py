@@ -82,4 +82,7 @@ def norm(tensors: list[Tensor], device: torch.device, order: float = 2.0) -> Ten
     if len(tensors) > 1:
         parts = torch._foreach_norm(tensors, order)
         tensors = [torch.stack([p if p.device == device else p.to(device) for p in parts])]
-    return torch.linalg.vector_norm(tensors[0].detach(), order).to(device, torch.float32)
+    total = torch.linalg.vector_norm(tensors[0], order)
+    if total.requires_grad or total.dtype is not torch.float32 or total.device != device:
+        return total.detach().to(device, torch.float32)
+    return total

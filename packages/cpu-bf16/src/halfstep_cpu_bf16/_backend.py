@@ -113,7 +113,7 @@ class CpuBackend(EagerBackend):
         if self.fast_path:
             from halfstep_cpu_bf16._inductor import with_widening
 
-            options = with_widening(options)
+            options = with_widening(module, options)
         return super().compile(module, **options)
 
 

@@ -113,9 +113,10 @@ class Updater:
         tensors = [number for number in numbers if isinstance(number, Tensor)]
         if not self.guard or not tensors:
             return list(numbers)
-        stacked = torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
+        several = len(tensors) > 1
+        joined = torch.stack(tensors) if several else tensors[0]
         self.backend.flush()  # or a lazy device would compute the backward twice
-        values = iter(stacked.tolist())
+        values = iter(joined.tolist() if several else [joined.tolist()])
         return [next(values) if isinstance(n, Tensor) else n for n in numbers]
 
 
