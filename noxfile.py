@@ -48,7 +48,7 @@ def environment(session, name, *requirements, torch=None, python=sys.executable)
     pip = [python, "-m", "pip", "install", "--quiet"]
     installed = record.read_text().split()
     if missing := [each for each in (*torch, *RUNTIME, *requirements) if each not in installed]:
-        session.run(*pip, *torch, *missing)
+        session.run(*pip, *dict.fromkeys([*torch, *missing]))
         record.write_text(" ".join([*installed, *missing]))
     editable = [word for package in PACKAGES for word in ("--editable", package)]
     session.run(*pip, "--no-deps", "--no-build-isolation", *editable, log=False)
@@ -117,7 +117,7 @@ def gpu(session):
 def transformer_engine(session):
     """Check the names that we use against the source in Transformer Engine's wheel."""
     python = environment(session, "main")
-    session.run(python, "tools/check_transformer_engine.py", ENVIRONMENTS / "transformer-engine")
+    session.run(python, "-m", "tools.check_transformer_engine", ENVIRONMENTS / "transformer-engine")
 
 
 @nox.session

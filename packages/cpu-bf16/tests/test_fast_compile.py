@@ -165,12 +165,3 @@ def test_backend_compile_rounds_operands_and_results():
     with backend.autocast():
         assert compiled(large, large.clone()).isinf().all()
         assert (compiled(large, small) == 0).all()
-
-
-@slow
-def test_a_model_with_max_pooling_compiles_to_the_same_gradients():
-    backend, model = CpuBackend(fast_path=True), Net()
-    model.convolution = nn.Sequential(model.convolution, nn.MaxPool2d(2))
-    eager = gradient(backend.autocast(), model, model)
-    compiled = backend.compile(model, fullgraph=True)
-    assert relative_error(gradient(backend.autocast(), compiled, model), eager) < 0.03

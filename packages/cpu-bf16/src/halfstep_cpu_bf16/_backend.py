@@ -82,7 +82,7 @@ class CpuBackend(EagerBackend):
             unused = f"fast_path=True leaves this CPU's {self.precision} instructions unused."
             return unused if self.fast_path else None
         speed = (
-            "it saves memory, and runs at about fp32's speed"
+            "it saves memory, but is a little slower than fp32"
             if self.fast_path
             else "without the fast path, it can be many times slower than fp32"
         )
@@ -113,7 +113,7 @@ class CpuBackend(EagerBackend):
         if self.fast_path:
             from halfstep_cpu_bf16._inductor import with_widening
 
-            options = with_widening(module, options)
+            options = with_widening(options)
         return super().compile(module, **options)
 
 

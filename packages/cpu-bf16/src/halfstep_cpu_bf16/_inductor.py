@@ -8,11 +8,9 @@ import operator
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch._inductor import config, list_mode_options
-from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 
 from halfstep_cpu_bf16 import _kernels
@@ -24,15 +22,11 @@ _DEFAULTS = {
     # On the CPU its own random numbers make dropout several times slower than in eager mode.
     "fallback_random": True,
 }
-_POOLING = (
-    torch.ops.aten.max_pool2d_with_indices.default,
-    torch.ops.aten.max_pool2d_with_indices_backward.default,
-)
 # The LSTM ops keep a workspace that only `_kernels.run` knows how to narrow.
 _OPS = set(_kernels.FUNCTIONAL) - {_kernels.LSTM, _kernels.LSTM_BACKWARD}
 
 
-def with_widening(module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+def with_widening(options: dict[str, Any]) -> dict[str, Any]:
     """Add the pass to `torch.compile`'s arguments.
 
     Where it cannot be added, the compiled code calls 16-bit kernels and `_dispatch` serves them.
@@ -43,25 +37,14 @@ def with_widening(module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
         return options
     if mode:  # torch.compile takes a mode or settings, not both.
         settings = list_mode_options(mode, options.get("dynamic"))
-    pools = any(isinstance(layer, nn.MaxPool2d) for layer in module.modules())
     every_cast = settings.get("emulate_precision_casts", config.emulate_precision_casts)
-    settings = {**_DEFAULTS, **settings, _HOOK: _Widen(every_cast, pools)}
-    options = {**options, "mode": None, "options": settings}
-    if pools:
-        options["backend"] = _inductor_with_whole_pooling
-    return options
-
-
-def _inductor_with_whole_pooling(graph: fx.GraphModule, inputs: Any, options: Any) -> Any:
-    """Inductor would split max pooling into offsets and a scatter, which are slow on a CPU."""
-    table = {op: rule for op, rule in select_decomp_table().items() if op not in _POOLING}
-    return compile_fx(graph, inputs, config_patches=options, decompositions=table)
+    settings = {**_DEFAULTS, **settings, _HOOK: _Widen(every_cast)}
+    return {**options, "mode": None, "options": settings}
 
 
 class _Widen(CustomGraphPass):
-    def __init__(self, every_cast: bool, pools: bool) -> None:
+    def __init__(self, every_cast: bool) -> None:
         self._every_cast = every_cast
-        self._variant = f"{every_cast} {pools}"  # Inductor's caches see no decompositions
 
     def __call__(self, graph: fx.Graph) -> None:
         for node in list(graph.nodes):
@@ -71,7 +54,7 @@ class _Widen(CustomGraphPass):
                 _widen(graph, node)
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((__file__, _kernels.__file__), extra=self._variant)
+        return get_hash_for_files((__file__, _kernels.__file__), extra=str(self._every_cast))
 
 
 def _widen(graph: fx.Graph, node: fx.Node) -> None:

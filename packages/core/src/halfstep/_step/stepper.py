@@ -39,8 +39,10 @@ class Stepper:
         self.after_early_close: list[Callable[[], None]] = []
         # In a window of one on one rank, a weight matters only if it is 0.
         self._weighted = settings.accumulate > 1 or self.units.world_size > 1
+        # Without scaling too, gradients are plain PyTorch's, and need no units and no checks.
         self._plain = not self._weighted and not self.units.scaling
         self._last_closed: bool | None = None
+        """What `closes_window` keeps answering between a step and the loader's next batch."""
 
     def add_window(self, optimizer: Optimizer) -> Window:
         waiting = StepResult("accumulating", self.scaler.get_scale())
@@ -161,6 +163,8 @@ class Stepper:
             current = sorted(in_use, key=lambda window: window.steps)[:1]
         return any(w.closing for w in current) if current else self.settings.accumulate == 1
 
+    # What prepared loaders report
+
     def batch_drawn(self, token: Hashable, last: bool, filler: bool) -> None:
         if torch.is_grad_enabled():  # an evaluation loop has no say
             self._last_closed = None
@@ -185,6 +189,8 @@ class Stepper:
         if exhausted and any(window.count for window in trained):
             self.close_window(trained)
         return bool(trained) if any(window.steps for window in self.windows) else None
+
+    # The parts of a step, which closures and clips by hand also use
 
     def pending_weight(self, window: Window) -> Number:
         """Check the micro-batch in progress, and return its weight."""

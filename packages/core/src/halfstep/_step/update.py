@@ -93,9 +93,8 @@ class Updater:
             self.units.share_unit()
             for reducer in window.reducers:
                 reducer.reduce()
-            for other in self.units.windows:
-                if other is not window:
-                    other.stamp = other.take_stamp()
+            for each in self.units.windows:
+                each.stamp = each.take_stamp()
 
     def _measure(self, gradients: Gradients | None, weight: Number) -> tuple[Any, Number]:
         """The gradients' norm and the window's weight, over all ranks and equal on each."""
