@@ -29,7 +29,7 @@ RUNTIME = ["cloudpickle", "numpy", "safetensors", "tqdm", "xxhash", "hatchling",
 PYTEST = ["pytest==9.2.0", "pytest-timeout", "pytest-xdist", "hypothesis==6.177.3"]
 LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "types-tqdm"]
 PARTNERS = ["torchao==0.18.0", "transformers==5.27.1", "schedulefree==1.4.1", "lomo-optim==0.1.1"]
-EXAMPLES = ["peft==0.22.0", "scikit-learn"]
+PARTNERS += ["peft==0.22.0", "scikit-learn"]
 RELEASE = ["build", "twine", "griffe==2.4.1"]
 PEERS = ["accelerate==1.16.0", "lightning-fabric==2.6.6", "matplotlib"]
 # Each pytest worker takes one core.
@@ -84,7 +84,7 @@ def test(session):
 @nox.session
 def slow(session):
     """The tests that download models, compile, or install the packages."""
-    python = environment(session, "main", *PYTEST, *PARTNERS, *EXAMPLES, *RELEASE)
+    python = environment(session, "main", *PYTEST, *PARTNERS, *RELEASE)
     pytest(session, python, "-m", "slow and not xla and not ipex and not gpu")
 
 

@@ -182,10 +182,18 @@ def compare(work: Work, backend: halfstep.Backend, rounds: int) -> None:
         if work.update_only:
             parts[name][0].refill()
 
+    print(f"\n{work.title}")
+    for name in list(steps):
+        try:
+            before(name)
+            steps[name]()
+        except NotImplementedError as refusal:  # Fabric cannot clip for a fused optimizer in fp16
+            print(f"  {name} is left out: {refusal}")
+            del steps[name]
+
     ratios = interleave(
         steps, rounds=rounds, calls=work.calls, before=before, wait=lambda: backend.flush(wait=True)
     )
-    print(f"\n{work.title}")
     print(table((f"  {name}", f"{r.seconds * 1e3:.3f} ms", r) for name, r in ratios.items()))
 
 

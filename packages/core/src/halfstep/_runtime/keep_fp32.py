@@ -38,7 +38,8 @@ def check_patterns(modules: Sequence[nn.Module], patterns: Iterable[str]) -> Non
         hint = f"The nearest names are {', '.join(map(repr, nearest))}. " if nearest else ""
         raise ValueError(
             f"The keep_fp32 pattern {pattern!r} matches no module. {hint}"
-            "A pattern must match a whole name from model.named_modules(); '*' matches all."
+            "A pattern must match a whole name from model.named_modules(); '*' matches all. "
+            "If it is meant for another model, prepare the two in one call."
         )
 
 
