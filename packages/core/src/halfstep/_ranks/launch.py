@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import signal
@@ -192,6 +193,8 @@ def _become_rank(rank: int, job: _Job) -> None:
 
     if job.forked:
         atexit._clear()
+        # From Python 3.12.4 on, this is how a child's finalizers get to run.
+        atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
     os.environ.clear()
     os.environ.update(job.environment, RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(job.threads)
