@@ -43,7 +43,9 @@ def pretend_gpus(monkeypatch, *names):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, answer)
     # In a CUDA build of torch, optimizers would otherwise ask the real driver about streams.
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+    monkeypatch.setattr(
+        torch.accelerator, "current_accelerator", lambda check_available=False: None
+    )
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     return machine
