@@ -5,10 +5,10 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from halfstep._ranks.faults import waiting
+from halfstep._runtime.keep_fp32 import widen
 from halfstep._step.stepper import Stepper
 from halfstep._tree import map_tensors
 from halfstep.backends._protocols import Backend
@@ -56,7 +56,7 @@ class _Link:
             # A sharded model gathers its weights here.
             with waiting("the forward", getattr(self.backend.collectives, "timeout", None)):
                 raise
-        return map_tensors(_upcast, outputs) if self.upcast else outputs
+        return map_tensors(widen, outputs) if self.upcast else outputs
 
 
 class PreparedModel(nn.Module):
@@ -155,7 +155,3 @@ class PreparedModel(nn.Module):
 
 def unwrap(model: nn.Module) -> Any:
     return model._halfstep.module if isinstance(model, PreparedModel) else model
-
-
-def _upcast(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor

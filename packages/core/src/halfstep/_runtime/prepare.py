@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from halfstep._data.loader import PreparedLoader, is_loader
 from halfstep._runtime.job import Job
-from halfstep._runtime.keep_fp32 import check_patterns, matching_names, run_in_fp32
+from halfstep._runtime.keep_fp32 import HALF_DTYPES, check_patterns, matching_names, run_in_fp32
 from halfstep._runtime.model import PreparedModel, unwrap
 from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.scheduler import PreparedScheduler, is_scheduler
@@ -21,8 +20,6 @@ from halfstep._step.in_backward import refuse_what_it_cannot_do, updates_in_back
 from halfstep.backends._protocols import Reducer
 from halfstep.backends._reducers import MeanReducer
 from halfstep.backends._repair import Repair, adopt, rebind
-
-_HALF = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -195,7 +192,7 @@ def _original(candidate: Any) -> Any:
 
 
 def _upcast_trainable(parameters: Iterable[Tensor], module: nn.Module | None = None) -> None:
-    narrow = {p for p in parameters if p.requires_grad and p.dtype in _HALF}
+    narrow = {p for p in parameters if p.requires_grad and p.dtype in HALF_DTYPES}
     if not narrow:
         return
     dtype = next(iter(narrow)).dtype
@@ -206,7 +203,7 @@ def _upcast_trainable(parameters: Iterable[Tensor], module: nn.Module | None = N
         # A norm's statistics must match its weights.
         if not narrow.isdisjoint(layer.parameters(recurse=False)):
             for buffer in layer.buffers(recurse=False):
-                if buffer.dtype in _HALF:
+                if buffer.dtype in HALF_DTYPES:
                     buffer.data = buffer.data.float()
     warnings.warn(
         f"Upcast {len(narrow)} trainable parameters from {dtype} to fp32, since 16 bits round "

@@ -3,11 +3,8 @@
 import inspect
 import logging
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 from halfstep._errors import BackendNotFoundError, BackendUnavailableError
 from halfstep._precision import parse_precision
@@ -63,14 +60,6 @@ def resolve(name: str | None, precision: object = None) -> tuple[str, Any]:
     if name == "auto":
         name = _best(None if precision is None else parse_precision(precision))
     return name, _load(name)
-
-
-def backend_for_device(device: torch.device, precision: object) -> Backend | None:
-    """The best available backend for a device's type, if there is one."""
-    for name, backend_class in _candidates(precision):
-        if getattr(backend_class, "device_type", None) == device.type:
-            return get_backend(name, precision=precision)
-    return None
 
 
 def not_installed() -> dict[str, str]:
@@ -148,8 +137,8 @@ def _inspect(name: str) -> BackendInfo:
     return BackendInfo(name, not reason, reason, getattr(backend_class, "precisions", ()), details)
 
 
-def _candidates(precision: object) -> Iterator[tuple[str, Any]]:
-    """The available backends that serve the precision, the highest priority first."""
+def _best(precision: object) -> str:
+    """Of the available backends that serve the precision, the one with the highest priority."""
     classes = {}
     for name in sorted(_entry_points()):
         try:
@@ -162,16 +151,10 @@ def _candidates(precision: object) -> Iterator[tuple[str, Any]]:
             reason = f"it does not serve {precision}"
         elif precision is None and getattr(classes[name], "priority", 0) < 0:
             reason = "it runs only when asked for"
-        if reason:
-            logger.info("Passing over %s: %s", name, reason)
-        else:
-            yield name, classes[name]
-
-
-def _best(precision: object) -> str:
-    for name, _ in _candidates(precision):
-        logger.info("auto chose %s: of the backends that can run here, it ranks highest.", name)
-        return name
+        if not reason:
+            logger.info("auto chose %s: of the backends that can run here, it ranks highest.", name)
+            return name
+        logger.info("Passing over %s: %s", name, reason)
     wanted = f" in {precision}" if precision else ""
     raise BackendUnavailableError(
         f"No installed backend can run here{wanted}. {_installed()} `halfstep backends` says why."
