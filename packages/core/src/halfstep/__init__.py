@@ -10,7 +10,7 @@ from halfstep._errors import (
     CheckpointError,
     HalfstepError,
 )
-from halfstep.backends._protocols import Backend, Collectives, Scaler
+from halfstep._protocols import Backend, Collectives, Scaler
 from halfstep.backends._registry import get_backend, list_backends
 
 if TYPE_CHECKING:

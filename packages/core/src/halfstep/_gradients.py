@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from halfstep.backends._protocols import Collectives
+    from halfstep._protocols import Collectives
 
 Number = float | Tensor
 """A float on the host, or a 0-d tensor that stays on the device."""

@@ -135,6 +135,10 @@ class XlaBackend(EagerBackend):
         self._flushes += 1
         self._compiles.note_flush()
 
+    def read_later(self, tensor: Tensor) -> Callable[[], list[float]]:
+        """XLA has no asynchronous copy, but a read after the next flush cuts no graph."""
+        return tensor.tolist
+
     def compile_count(self) -> int:
         return _part("compiles").compile_count()
 

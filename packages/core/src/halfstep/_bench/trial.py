@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from halfstep._protocols import Backend
 from halfstep._runtime.runtime import Runtime
 from halfstep._tree import tensors_in
-from halfstep.backends._protocols import Backend
 
 Run = Callable[[nn.Module], Tensor]
 

@@ -12,9 +12,9 @@ from halfstep._cli.options import add_backend_flags, make_backend, positive
 from halfstep._demo.model import workload
 from halfstep._divergence.error import DivergenceError
 from halfstep._errors import BackendUnavailableError
+from halfstep._protocols import Backend, optional
 from halfstep._text import table
 from halfstep.backends._eager import EagerBackend
-from halfstep.backends._protocols import Backend
 
 _MOST_DRIFT = 0.1
 _LEAST_GAIN = 0.03
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--rounds must be at least 2, to show a spread.")
     model, run_model = factory.load(args.factory) if args.factory else workload()
     first = make_backend(args.backend, args.option, toy=not args.factory)
-    served = getattr(first, "precisions", (first.precision,))
+    served = optional(first, "precisions") or (first.precision,)
     trials, gradients, left_out = {}, {}, {}
     for precision in dict.fromkeys(["fp32", *served]):
         try:

@@ -5,7 +5,7 @@ import ast
 import os
 from typing import Any
 
-from halfstep.backends._protocols import Backend
+from halfstep._protocols import Backend, optional
 from halfstep.backends._registry import get_backend, resolve
 
 
@@ -36,7 +36,7 @@ def make_backend(
     name: str, options: list[tuple[str, Any]], precision: object = None, *, toy: bool = True
 ) -> Backend:
     name, backend_class = resolve(name, precision)
-    defaults = getattr(backend_class, "toy_options", {}) if toy else {}
+    defaults = optional(backend_class, "toy_options") if toy else {}
     try:
         return get_backend(name, precision=precision, **{**defaults, **dict(options)})
     except TypeError as error:  # on a command line, that is a slip of the user's

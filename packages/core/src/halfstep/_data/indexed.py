@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from halfstep._data.anatomy import length_of
 from halfstep._data.generators import mix
+from halfstep._data.parts import length_of
 from halfstep._data.passes import Dealt, Pass, Round, fingerprint_of, mark_last
 from halfstep._ranks.exchange import by_rank
 
@@ -16,7 +16,7 @@ _MOST_ROUNDS_AHEAD = 64
 
 class IndexedPass(Pass):
     def deal(self) -> Dealt:
-        loader, sampler = self.anatomy.loader, self.anatomy.samplers[0]
+        loader, sampler = self.parts.loader, self.parts.samplers[0]
         if not self.split and len(set(sizes := self.exchange(length_of(sampler)))) > 1:
             raise ValueError(
                 f"The loader's length is {by_rank(sizes)}. Give every rank the whole dataset, "
@@ -41,7 +41,7 @@ class IndexedPass(Pass):
         return ((rounds.popleft(), batch) for batch in batches)
 
     def _index_rounds(self, indices: Iterator[Any]) -> Dealt:
-        position, size = self.round.position, self.anatomy.world_size
+        position, size = self.round.position, self.parts.world_size
         columns: Iterator[dict[int, Any]]
         if self.split:
             columns = itertools.islice(self._agreed(indices), self._to_skip, None)
@@ -56,8 +56,8 @@ class IndexedPass(Pass):
 
     def _agreed(self, indices: Iterator[Any]) -> Iterator[Any]:
         """Rank 0's batches of indices or, if the user splits them, each round's by rank."""
-        alone = self.anatomy.world_size == 1
-        most = 1 if alone and not self.anatomy.stock else _MOST_ROUNDS_AHEAD * self._width
+        alone = self.parts.world_size == 1
+        most = 1 if alone and not self.parts.stock else _MOST_ROUNDS_AHEAD * self._width
         count = 1
         for chunk_number in itertools.count():
             with self.randomness.active():

@@ -10,17 +10,17 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import DataLoader
 
-from halfstep._data.anatomy import Anatomy, Counters, EpochTakers
 from halfstep._data.generators import Generators, States, as_bytes, as_tensor
 from halfstep._data.indexed import IndexedPass
+from halfstep._data.parts import Counters, EpochSetter, LoaderParts
 from halfstep._data.passes import Dealt, Pass, Round
 from halfstep._data.randomness import PassRandomness
 from halfstep._data.state import Misfit, check_pass, describe_pass, describe_setup, resume_pass
 from halfstep._data.streams import StreamPass
 from halfstep._data.workers import Workers
+from halfstep._protocols import Backend
 from halfstep._ranks.exchange import exchange
 from halfstep._tree import map_leaves
-from halfstep.backends._protocols import Backend
 
 
 class Listener(Protocol):
@@ -46,11 +46,11 @@ class PreparedLoader(DataLoader[Any]):
         self._epoch = 0
         self._passes = 0
         self._resume: Mapping[str, Any] | None = None
-        self._anatomy = Anatomy(self._loader, backend.collectives.world_size)
-        self._workers = Workers(self._anatomy)
-        self._epochs = EpochTakers(self._anatomy)
-        self._counters = Counters(self._anatomy)
-        owners = [self._loader, *self._anatomy.orderers]
+        self._parts = LoaderParts(self._loader, backend.collectives.world_size)
+        self._workers = Workers(self._parts)
+        self._epochs = EpochSetter(self._parts)
+        self._counters = Counters(self._parts)
+        owners = [self._loader, *self._parts.orderers]
         self._generators = Generators(owners)
         self._own_generators = Generators([*owners, self._loader.dataset], include_global=False)
         self._unfinished: Pass | None = None
@@ -72,7 +72,7 @@ class PreparedLoader(DataLoader[Any]):
             self._epoch, self._resume = epoch, None
 
     def __len__(self) -> int:
-        ranks = 1 if self._anatomy.splits else self._anatomy.world_size
+        ranks = 1 if self._parts.splits else self._parts.world_size
         return -(-len(self._loader) // ranks)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -87,23 +87,23 @@ class PreparedLoader(DataLoader[Any]):
         return self._serve(current, dealt)
 
     def _new_pass(self) -> Pass:
-        anatomy, collectives = self._anatomy, self._backend.collectives
+        parts, collectives = self._parts, self._backend.collectives
         tell = functools.partial(exchange, collectives, "the loader")
 
         def agree(states: States) -> States:
-            if anatomy.splits or collectives.world_size == 1:
+            if parts.splits or collectives.world_size == 1:
                 return states
             return tell(None if collectives.rank else states)[0]
 
-        return (StreamPass if anatomy.streams else IndexedPass)(
-            anatomy=anatomy,
+        return (StreamPass if parts.streams else IndexedPass)(
+            parts=parts,
             workers=self._workers,
             randomness=PassRandomness(self._generators, agree),
             exchange=tell,
             rank=collectives.rank,
             epoch=self._epoch,
             number=self._passes,
-            split=anatomy.splits,
+            split=parts.splits,
             round=Round(0, ()),
         )
 
@@ -140,7 +140,7 @@ class PreparedLoader(DataLoader[Any]):
                 rounds.append(latest)
                 yield batch
 
-        if self._anatomy.streams or self._loader.num_workers:
+        if self._parts.streams or self._loader.num_workers:
             return ((rounds.popleft(), batch) for batch in prefetch(batches(), move))
         # This dataset draws from the loop's own generators, so it must not be read early.
         return ((latest, moved) for latest, one in dealt for moved in prefetch(iter([one]), move))
@@ -165,7 +165,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def _is_peek(self, broken_off: Pass) -> bool:
         """A look at the first batch is not an epoch."""
-        return broken_off.round.position <= self._anatomy.world_size
+        return broken_off.round.position <= self._parts.world_size
 
     # Resuming
 
@@ -179,11 +179,11 @@ class PreparedLoader(DataLoader[Any]):
         state = {
             "epoch": self._epoch,
             "passes": self._passes,
-            "setup": describe_setup(self._anatomy),
+            "setup": describe_setup(self._parts),
             "worker_seed": seed_state and as_tensor(seed_state),
             "generators": own.encode(own.capture()),
             "counters": dict(midway.counters) if midway else self._counters.changed(),
-            "dataset": None if bookmarked else self._anatomy.dataset_state(),
+            "dataset": None if bookmarked else self._parts.dataset_state(),
             "pass": current and describe_pass(current),
         }
         return {**state, **(self._resume or {})}
@@ -203,10 +203,10 @@ class PreparedLoader(DataLoader[Any]):
                 notes.append(
                     "The loader's random generators changed, so what they draw will differ."
                 )
-            if state["dataset"] is not None and not self._anatomy.stateful:
+            if state["dataset"] is not None and not self._parts.stateful:
                 notes.append("The dataset's own state is not loaded: that needs num_workers=0.")
             if state["pass"]:
-                notes += check_pass(state["pass"], state["setup"], self._anatomy, self._generators)
+                notes += check_pass(state["pass"], state["setup"], self._parts, self._generators)
         except Misfit:
             raise
         except Exception as error:
@@ -216,7 +216,7 @@ class PreparedLoader(DataLoader[Any]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass goes on from the saved place."""
         self.check_state(state)
-        self._unfinished, self._workers = None, Workers(self._anatomy)
+        self._unfinished, self._workers = None, Workers(self._parts)
         self._epoch, self._passes = state["epoch"], state["passes"]
         self._counters.restore(state.get("counters", {}))
         self._epochs.take_control()
@@ -226,8 +226,8 @@ class PreparedLoader(DataLoader[Any]):
         own = self._own_generators
         if len(state["generators"]) == len(own):
             own.restore(own.decode(state["generators"]))
-        if state["dataset"] is not None and self._anatomy.stateful:
-            self._anatomy.load_dataset_state(state["dataset"])
+        if state["dataset"] is not None and self._parts.stateful:
+            self._parts.load_dataset_state(state["dataset"])
 
     # Standing in for the user's loader
 

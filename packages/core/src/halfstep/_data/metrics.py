@@ -9,9 +9,9 @@ from torch import Tensor
 
 from halfstep._data.loader import PreparedLoader
 from halfstep._data.passes import Pass
+from halfstep._protocols import Collectives
 from halfstep._ranks.exchange import by_rank
 from halfstep._ranks.operations import concatenate, gather, gather_with
-from halfstep.backends._protocols import Collectives
 
 
 def gather_for_metrics(

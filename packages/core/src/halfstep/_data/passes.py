@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from halfstep._data.anatomy import Anatomy
 from halfstep._data.generators import States, mix
+from halfstep._data.parts import LoaderParts
 from halfstep._data.randomness import PassRandomness
 from halfstep._data.workers import Order, Workers
 from halfstep._tree import map_leaves
@@ -32,7 +32,7 @@ Dealt = Iterator[tuple[Round, Any]]
 
 @dataclasses.dataclass(eq=False)
 class Pass(abc.ABC):
-    anatomy: Anatomy
+    parts: LoaderParts
     workers: Workers
     randomness: PassRandomness
     exchange: Callable[[Any], list[Any]]
@@ -57,9 +57,9 @@ class Pass(abc.ABC):
         """This rank's batches from `self.round` on."""
 
     def real_rows(self) -> tuple[int, list[int]] | None:
-        if self.anatomy.splitter is None:
+        if self.parts.splitter is None:
             return None
-        return self.anatomy.real_rows(self.round.position // self.anatomy.world_size - 1)
+        return self.parts.real_rows(self.round.position // self.parts.world_size - 1)
 
     def is_filler(self, rank: int) -> bool:
         """Whether that rank's latest batch holds nothing but repeats."""
@@ -73,18 +73,18 @@ class Pass(abc.ABC):
     @property
     def _width(self) -> int:
         """How many batches of this rank's source make a round."""
-        return 1 if self.split else self.anatomy.world_size
+        return 1 if self.split else self.parts.world_size
 
     @property
     def _to_skip(self) -> int:
-        return self.round.position * self._width // self.anatomy.world_size
+        return self.round.position * self._width // self.parts.world_size
 
     def _worker_seed(self) -> int:
-        loader = self.anatomy.loader
+        loader = self.parts.loader
         return mix(self.workers.seed_state, self.number if loader.persistent_workers else 0)
 
     def _order(self, indices: Any, seed: int) -> Order:
-        loader = self.anatomy.loader
+        loader = self.parts.loader
         if not (loader.persistent_workers and hasattr(loader.dataset, "set_epoch")):
             return Order(indices, seed, None)
         return Order(indices, seed, int(getattr(loader.dataset, "epoch", self.epoch)))

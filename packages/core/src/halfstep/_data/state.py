@@ -3,23 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
-from halfstep._data.anatomy import Anatomy, length_of
 from halfstep._data.generators import Generators
+from halfstep._data.parts import LoaderParts, length_of
 from halfstep._data.passes import Pass, Round
 
 _PASS_KEYS = {"position", "last", "split", "given_epochs", "fingerprint", "starts", "bookmark"}
 
 
-def describe_setup(anatomy: Anatomy) -> dict[str, Any]:
+def describe_setup(parts: LoaderParts) -> dict[str, Any]:
     """What gives a position its meaning."""
     return {
         # A stream that shards itself may count only its own part.
-        "samples": None if anatomy.iterable else length_of(anatomy.loader.dataset),
-        "batch_size": anatomy.batch_size,
-        "streams": anatomy.streams,
-        "stateful": anatomy.stateful,
-        "workers": anatomy.loader.num_workers,
-        "world_size": anatomy.world_size,
+        "samples": None if parts.iterable else length_of(parts.loader.dataset),
+        "batch_size": parts.batch_size,
+        "streams": parts.streams,
+        "stateful": parts.stateful,
+        "workers": parts.loader.num_workers,
+        "world_size": parts.world_size,
     }
 
 
@@ -46,14 +46,14 @@ def describe_pass(current: Pass) -> dict[str, Any]:
 
 def resume_pass(current: Pass, saved: Mapping[str, Any], setup: Mapping[str, Any]) -> None:
     """Put a new pass where the saved one was."""
-    anatomy, randomness = current.anatomy, current.randomness
+    parts, randomness = current.parts, current.randomness
     decode = randomness.generators.decode
     randomness.starts = [decode(start) for start in saved["starts"]]
     current.given_epochs = saved["given_epochs"]
     position = saved["position"]
-    if setup["batch_size"] != anatomy.batch_size:
-        position = position * setup["batch_size"] // anatomy.batch_size
-    elif setup["world_size"] == anatomy.world_size or not (saved["split"] or current.split):
+    if setup["batch_size"] != parts.batch_size:
+        position = position * setup["batch_size"] // parts.batch_size
+    elif setup["world_size"] == parts.world_size or not (saved["split"] or current.split):
         current.fingerprint = saved["fingerprint"]
         current.split = saved["split"]
     current.round = Round(position, (), saved["last"])
@@ -63,7 +63,7 @@ def resume_pass(current: Pass, saved: Mapping[str, Any], setup: Mapping[str, Any
 
 
 def check_pass(
-    saved: Mapping[str, Any], setup: Mapping[str, Any], anatomy: Anatomy, generators: Generators
+    saved: Mapping[str, Any], setup: Mapping[str, Any], parts: LoaderParts, generators: Generators
 ) -> list[str]:
     """Raise if the epoch in progress cannot go on here, and list how it would differ."""
     if missing := _PASS_KEYS - set(saved):
@@ -78,12 +78,12 @@ def check_pass(
         generators.decode(states)
     if not isinstance(saved["position"], int) or saved["position"] < 0:
         raise TypeError(f"the position is {saved['position']!r}")
-    now = describe_setup(anatomy)
+    now = describe_setup(parts)
     changed = {key for key in now if setup[key] != now[key]}
     fatal = changed & {"samples", "streams", "stateful"}
     if "batch_size" in changed and not (setup["batch_size"] and now["batch_size"]):
         fatal.add("batch_size")
-    if "world_size" in changed and saved["split"] and anatomy.streams:
+    if "world_size" in changed and saved["split"] and parts.streams:
         fatal.add("world_size")
     if fatal and not saved["last"]:
         differences = ", ".join(
@@ -96,13 +96,13 @@ def check_pass(
     notes = []
     if "batch_size" in changed:
         notes.append("The batch size changed, so the epoch goes on from the nearest whole batch.")
-    if "world_size" in changed and (saved["split"] or anatomy.splits):
+    if "world_size" in changed and (saved["split"] or parts.splits):
         notes.append("Your sampler splits the data anew, so up to one round of it may repeat.")
-    if "workers" in changed and anatomy.streams:
+    if "workers" in changed and parts.streams:
         notes.append("The number of workers changed, which may reorder this epoch's stream.")
     elif bool(setup["workers"]) != bool(now["workers"]):
         notes.append("Workers were added or removed, so random augmentation will differ.")
-    if now["workers"] and not anatomy.loader.in_order:
+    if now["workers"] and not parts.loader.in_order:
         notes.append(
             "With in_order=False, a few batches around the saved one may repeat or be lost."
         )

@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from halfstep._data.anatomy import Anatomy
 from halfstep._data.generators import as_bytes, as_tensor
+from halfstep._data.parts import LoaderParts
 
 
 class Workers:
     """What lasts from pass to pass: the workers' seed and, if they persist, the workers."""
 
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, parts: LoaderParts) -> None:
         self.seed_state: bytes | None = None
         """The state of the generator from which the workers' base seed is drawn."""
-        self._anatomy = anatomy
+        self._parts = parts
         self._persistent: DataLoader[Any] | None = None
         self._feed = _Feed()
 
     def draw_seed(self) -> None:
         """Draw what `iter(loader)` draws, so that all later random numbers are the usual ones."""
-        loader = self._anatomy.loader
+        loader = self._parts.loader
         if self.seed_state is None or not loader.persistent_workers:
             self.seed_state = as_bytes((loader.generator or torch.default_generator).get_state())
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
@@ -32,7 +32,7 @@ class Workers:
     def start(self, indices: Iterator[Any] | None, seed: int | None) -> Iterator[Any]:
         """Load `indices`, or else the loader's own. `seed` replaces the workers' usual one."""
         loader = self._persistent
-        feed = self._feed if self._anatomy.loader.persistent_workers else _Feed()
+        feed = self._feed if self._parts.loader.persistent_workers else _Feed()
         feed.indices = indices or iter(())
         if loader is None:
             assert self.seed_state is not None
@@ -41,10 +41,10 @@ class Workers:
                 generator.set_state(as_tensor(self.seed_state))
             else:
                 generator.manual_seed(seed)
-            loader = copy.copy(self._anatomy.loader)
+            loader = copy.copy(self._parts.loader)
             vars(loader).update(generator=generator, _iterator=None)
             if indices is not None:
-                vars(loader)[self._anatomy.index_field] = feed
+                vars(loader)[self._parts.index_field] = feed
             self._persistent = loader if loader.persistent_workers else None
         return iter(loader)
 

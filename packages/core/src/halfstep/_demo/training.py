@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 
 from halfstep._demo.model import BATCH_SIZE, ByteTransformer
 from halfstep._demo.text import Rows
+from halfstep._protocols import Backend
 from halfstep._runtime.runtime import Runtime
-from halfstep.backends._protocols import Backend
 
 _WARMUP = 20
 

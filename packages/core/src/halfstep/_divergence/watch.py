@@ -12,8 +12,8 @@ from halfstep._divergence.blame import Fault, blame
 from halfstep._divergence.error import Phase
 from halfstep._divergence.message import divergence_error
 from halfstep._divergence.trace import Trace
+from halfstep._protocols import Backend
 from halfstep._ranks.operations import gather_objects
-from halfstep.backends._protocols import Backend
 
 SKIPS_BEFORE_WATCHING = 16
 HOPELESS_SKIPS = 4

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep._protocols import Collectives
 from halfstep._ranks.faults import PeerError
 from halfstep._tree import map_tensors
-from halfstep.backends._protocols import Collectives
 
 # Some devices move data by summing it in fp32, which only these dtypes survive.
 PORTABLE = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep._protocols import Collectives, ReduceOp
 from halfstep._ranks.exchange import PORTABLE, by_rank, carry, exchange
 from halfstep._ranks.faults import PeerError
 from halfstep._ranks.leaves import (
@@ -25,7 +26,6 @@ from halfstep._ranks.leaves import (
     with_leaves,
 )
 from halfstep._tree import map_leaves, map_tensors, tensors_in
-from halfstep.backends._protocols import Collectives, ReduceOp
 
 _ON_NUMBERS: dict[str, Callable[[list[Any]], Any]] = {
     "sum": sum,

@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from halfstep._data.loader import PreparedLoader
+from halfstep._protocols import Backend
 from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.scheduler import PreparedScheduler
 from halfstep._step.stepper import Stepper
-from halfstep.backends._protocols import Backend
 
 
 @dataclass

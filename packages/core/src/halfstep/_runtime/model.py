@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from halfstep._protocols import Backend, optional
 from halfstep._ranks.faults import waiting
 from halfstep._runtime.keep_fp32 import widen
 from halfstep._step.stepper import Stepper
 from halfstep._tree import map_tensors
-from halfstep.backends._protocols import Backend
 from halfstep.backends._repair import follow
 
 # Sharing these makes the module's children, parameters and their names the wrapper's own.
@@ -54,7 +54,7 @@ class _Link:
                 outputs = function(*args, **kwargs)
         except RuntimeError:
             # A sharded model gathers its weights here.
-            with waiting("the forward", getattr(self.backend.collectives, "timeout", None)):
+            with waiting("the forward", optional(self.backend.collectives, "timeout")):
                 raise
         return map_tensors(widen, outputs) if self.upcast else outputs
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from halfstep._protocols import Backend, Scaler
 from halfstep._step.closure import step_with_closure
 from halfstep._step.in_backward import updates_in_backward
 from halfstep._step.stepper import Settings, Stepper
 from halfstep._step.window import StepResult
-from halfstep.backends._protocols import Backend, Scaler
 
 
 def _inner(name: str) -> Any:

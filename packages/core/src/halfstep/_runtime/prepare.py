@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from halfstep._data.loader import PreparedLoader, is_loader
+from halfstep._protocols import Reducer
 from halfstep._runtime.job import Job
 from halfstep._runtime.keep_fp32 import HALF_DTYPES, check_patterns, matching_names, run_in_fp32
 from halfstep._runtime.model import PreparedModel, unwrap
@@ -17,7 +18,6 @@ from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.scheduler import PreparedScheduler, is_scheduler
 from halfstep._step.closure import needs_closure
 from halfstep._step.in_backward import refuse_what_it_cannot_do, updates_in_backward
-from halfstep.backends._protocols import Reducer
 from halfstep.backends._reducers import MeanReducer
 from halfstep.backends._repair import Repair, adopt, rebind
 

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from halfstep._data.metrics import gather_for_metrics
 from halfstep._precision import parse_precision
+from halfstep._protocols import Backend, ReduceOp, Scaler, optional
 from halfstep._ranks import operations
 from halfstep._runtime.job import Job
 from halfstep._runtime.model import unwrap
@@ -25,7 +26,6 @@ from halfstep._runtime.prepare import ModelOptions, Preparer
 from halfstep._step import by_hand
 from halfstep._step.in_backward import backward_and_update
 from halfstep._step.stepper import Settings, Stepper
-from halfstep.backends._protocols import Backend, ReduceOp, Scaler
 from halfstep.backends._registry import get_backend, resolve
 from halfstep.backends._shard_options import parse_shard
 
@@ -281,7 +281,7 @@ def _backend_from(
 ) -> Backend:
     if backend is None or isinstance(backend, str):
         name, backend_class = resolve(backend, precision)
-        defaults = getattr(backend_class, "shard_options", {}) if shard else {}
+        defaults = optional(backend_class, "shard_options") if shard else {}
         return get_backend(name, precision=precision, **{**defaults, **options})
     if isinstance(backend, type) or not isinstance(backend, Backend):
         raise TypeError(f"backend must be a name or a Backend instance, not {backend!r}.")

@@ -11,12 +11,12 @@ from torch.optim import Optimizer
 
 from halfstep._divergence.watch import Watch
 from halfstep._gradients import Number
+from halfstep._protocols import Backend, Reducer, Scaler
 from halfstep._step import misuse
 from halfstep._step.units import Units
 from halfstep._step.update import NONFINITE, ZERO_WEIGHT, Updater
 from halfstep._step.weights import micro_batch_weight, one_unless_zero, parse_weight, require_same
 from halfstep._step.window import Mark, StepResult, Window, clear
-from halfstep.backends._protocols import Backend, Reducer, Scaler
 
 
 @dataclass(frozen=True)

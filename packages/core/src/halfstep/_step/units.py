@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from halfstep._gradients import Gradients, Number
+from halfstep._protocols import Backend, Scaler
 from halfstep._step.window import Window
-from halfstep.backends._protocols import Backend, Scaler
 
 _TINY = 1e-30
 

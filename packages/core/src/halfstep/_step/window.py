@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep._gradients import Gradients, Number
-from halfstep.backends._protocols import GradientSlot, Reducer
+from halfstep._protocols import GradientSlot, Reducer
 
 
 class StepResult:

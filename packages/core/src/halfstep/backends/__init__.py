@@ -1,8 +1,8 @@
 """The parts from which a backend is built."""
 
+from halfstep._protocols import GradientSlot, Reducer
 from halfstep.backends._eager import EagerBackend
 from halfstep.backends._process_group import ProcessGroupCollectives
-from halfstep.backends._protocols import GradientSlot, Reducer
 from halfstep.backends._reducers import MeanReducer, SoloReducer
 from halfstep.backends._repair import Repair
 from halfstep.backends._scalers import DynamicScaler, NullScaler

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
+from halfstep._protocols import Collectives
 from halfstep._ranks.faults import waiting
 from halfstep._text import suggest
-from halfstep.backends._protocols import Collectives
 from halfstep.backends._reducers import SoloReducer, copy_from_main
 
 _FIXED_OPTIONS = {"module", "device_ids", "output_device", "process_group", "device_mesh"}

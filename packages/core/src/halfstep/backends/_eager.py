@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep._precision import AUTOCAST_DTYPES, Precision, parse_precision
+from halfstep._protocols import Collectives, Reducer, Scaler
 from halfstep.backends._process_group import ProcessGroupCollectives
-from halfstep.backends._protocols import Collectives, Reducer, Scaler
 from halfstep.backends._reducers import SoloReducer
 from halfstep.backends._repair import Repair
 from halfstep.backends._scalers import DynamicScaler, NullScaler
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class EagerBackend:
-    """A backend for a `torch.device` type. `Backend` documents the methods.
+    """A backend for a `torch.device` type. `Backend` and `OptionalBackend` document the members.
 
     `timeout` is how many seconds a collective may wait, and `ddp` holds DDP's keyword arguments.
     """
@@ -28,14 +28,10 @@ class EagerBackend:
     name: str
     device_type: str
     precisions: tuple[Precision, ...] = ("bf16", "fp16", "fp32")
-    """What it serves, the default first."""
     process_group: str = "gloo"
     priority: ClassVar[int] = 0
-    """`"auto"` takes the available backend with the highest."""
     toy_options: ClassVar[Mapping[str, Any]] = {}
-    """What the small models of `halfstep check` and `halfstep demo` need to run on it."""
     shard_options: ClassVar[Mapping[str, Any]] = {}
-    """What it must be made with for `Runtime(shard=True)`."""
     lazy = False
 
     def __init__(
@@ -148,6 +144,20 @@ class EagerBackend:
     def flush(self, wait: bool = False) -> None:
         pass
 
+    @functools.cached_property
+    def asynchronous(self) -> bool:
+        return self.device.type != "cpu"
+
+    def read_later(self, tensor: Tensor) -> Callable[[], list[float]]:
+        copy = tensor.to("cpu", non_blocking=True)
+        wait = _mark_progress(tensor.device)
+
+        def read() -> list[float]:
+            wait()
+            return copy.tolist()
+
+        return read
+
     def compile_count(self) -> int | None:
         return None
 
@@ -163,3 +173,24 @@ class EagerBackend:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "rng" in state:
             torch.get_device_module(self.device).set_rng_state(state["rng"], self.device)
+
+
+def _mark_progress(device: torch.device) -> Callable[[], object]:
+    """A function that waits for what the device has been given so far."""
+    if _has_events(device):
+        event = torch.Event(device)
+        event.record()
+        return event.synchronize
+    # A device that offers no way to wait has no queue either.
+    return getattr(torch.get_device_module(device), "synchronize", lambda: None)
+
+
+@functools.cache
+def _has_events(device: torch.device) -> bool:
+    try:
+        event = torch.Event(device)
+        event.record()
+        event.synchronize()
+    except RuntimeError:
+        return False
+    return True

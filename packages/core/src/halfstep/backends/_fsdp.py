@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial
 
+from halfstep._protocols import Collectives, GradientSlot
 from halfstep._ranks.faults import waiting
-from halfstep.backends._protocols import Collectives, GradientSlot
 from halfstep.backends._reducers import MeanReducer, copy_from_main
 from halfstep.backends._shard_options import ShardOptions, parse_shard
 

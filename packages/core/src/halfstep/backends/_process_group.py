@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep._errors import HalfstepError
+from halfstep._protocols import ReduceOp
 from halfstep._ranks import group
 from halfstep._ranks.faults import waiting
 from halfstep._ranks.threads import take_core_share
-from halfstep.backends._protocols import ReduceOp
 
 _OPS = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX"}
 # What every transport can carry. Other dtypes travel as bytes.

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from halfstep.backends._protocols import Collectives, GradientSlot
+from halfstep._protocols import Collectives, GradientSlot
 
 
 class SoloReducer:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from halfstep._errors import BackendNotFoundError, BackendUnavailableError
 from halfstep._precision import parse_precision
+from halfstep._protocols import Backend, optional
 from halfstep._text import suggest
-from halfstep.backends._protocols import Backend
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -117,8 +117,8 @@ def _load(name: str) -> Any:
 
 def _why_not(backend_class: Any, options: dict[str, Any]) -> str | None:
     try:
-        if hasattr(backend_class, "unavailable_with"):
-            return backend_class.unavailable_with(options)
+        if unavailable_with := optional(backend_class, "unavailable_with"):
+            return unavailable_with(options)
         return backend_class.unavailable()
     except (Exception, SystemExit) as error:
         return f"its availability check failed with {error!r}"
@@ -134,7 +134,7 @@ def _inspect(name: str) -> BackendInfo:
         details = backend_class.describe()
     except (Exception, SystemExit) as error:
         details = {"details": f"not to be had: {error!r}"}
-    return BackendInfo(name, not reason, reason, getattr(backend_class, "precisions", ()), details)
+    return BackendInfo(name, not reason, reason, optional(backend_class, "precisions"), details)
 
 
 def _best(precision: object) -> str:
@@ -145,11 +145,11 @@ def _best(precision: object) -> str:
             classes[name] = _load(name)
         except (BackendNotFoundError, BackendUnavailableError) as error:
             logger.info("Passing over %s: %s", name, error)
-    for name in sorted(classes, key=lambda name: -getattr(classes[name], "priority", 0)):
+    for name in sorted(classes, key=lambda name: -optional(classes[name], "priority")):
         reason = _why_not(classes[name], {})
-        if precision is not None and precision not in getattr(classes[name], "precisions", ()):
+        if precision is not None and precision not in optional(classes[name], "precisions"):
             reason = f"it does not serve {precision}"
-        elif precision is None and getattr(classes[name], "priority", 0) < 0:
+        elif precision is None and optional(classes[name], "priority") < 0:
             reason = "it runs only when asked for"
         if not reason:
             logger.info("auto chose %s: of the backends that can run here, it ranks highest.", name)

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from halfstep._errors import HalfstepError
 from halfstep._gradients import Gradients, norm
+from halfstep._protocols import Collectives
 from halfstep._text import suggest
 from halfstep._tree import map_tensors
-from halfstep.backends._protocols import Collectives
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from halfstep._precision import AUTOCAST_DTYPES
+from halfstep._protocols import Backend, Collectives, Scaler, optional
 from halfstep._runtime.runtime import Runtime
-from halfstep.backends._protocols import Backend, Collectives, Scaler
 from halfstep.testing._workload import (
     INIT_SCALE,
     Loop,
@@ -99,7 +99,7 @@ def clipping(make: Make) -> str:
 
 def sharding(make: Make) -> str:
     backend = make()
-    needs: Mapping[str, Any] = getattr(backend, "shard_options", {})
+    needs: Mapping[str, Any] = optional(backend, "shard_options")
     if missing := [f"{k}={v}" for k, v in needs.items() if getattr(backend, k, None) != v]:
         raise NotApplicable(f"needs the option {', '.join(missing)}")
     if backend.collectives.world_size == 1 and not needs:

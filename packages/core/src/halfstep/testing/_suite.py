@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from halfstep._errors import BackendUnavailableError
+from halfstep._protocols import Backend, optional
 from halfstep._ranks.operations import gather_objects
-from halfstep.backends._protocols import Backend
 from halfstep.testing._checks import CHECKS
 from halfstep.testing._workload import NotApplicable
 
@@ -34,7 +34,7 @@ def run_checks(
     first = make_backend()
     results = []
     for check in checks:
-        for precision in getattr(first, "precisions", (first.precision,)):
+        for precision in optional(first, "precisions") or (first.precision,):
             with _quiet():
                 own = _run_one(check, precision, make_backend)
             by_rank = gather_objects(first.collectives, own)

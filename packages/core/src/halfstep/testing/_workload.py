@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep._protocols import Backend
 from halfstep._runtime.runtime import Runtime
-from halfstep.backends._protocols import Backend
 
 Make = Callable[[], Backend]
 Batch = tuple[Tensor, Tensor]

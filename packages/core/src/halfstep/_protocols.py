@@ -1,8 +1,12 @@
-"""What a backend provides. Core owns the order of a step; these are its operations."""
+"""What a backend provides. Core owns the order of a step; these are its operations.
+
+The protocols hold what every backend must have. The `Optional...` classes hold the rest of what
+core asks for, each member with the default that stands in where a backend lacks it.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, Literal, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +77,8 @@ class Reducer(Protocol):
     def during_backward(self, last: bool, alone: bool) -> AbstractContextManager[None]:
         """Surrounds every backward. It may reduce while a window's `last` one runs.
 
-        `alone` says that no other model's reducer is communicating at the same time.
+        `alone` says that nothing can disturb that: no other model's reducer is communicating, and
+        the backward starts no backward of its own, as reentrant checkpointing does.
         """
 
     def reduce(self) -> None:
@@ -149,3 +154,61 @@ class Backend(Protocol):
         """This rank's device generator and fp8 scales, as CPU tensors and plain values."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class OptionalBackend:
+    """Read these through `optional`. `EagerBackend` has better answers for most."""
+
+    precisions: tuple[Precision, ...] = ()
+    """What it serves, the default first."""
+    priority: ClassVar[int] = 0
+    """`"auto"` takes the available backend with the highest."""
+    toy_options: ClassVar[Mapping[str, Any]] = {}
+    """What the small models of `halfstep check` and `halfstep demo` need to run on it."""
+    shard_options: ClassVar[Mapping[str, Any]] = {}
+    """What it must be made with for `Runtime(shard=True)`. It has each as an attribute too."""
+    unavailable_with: Callable[[Mapping[str, Any]], str | None] | None = None
+    """A class method that replaces `unavailable` when the options matter."""
+    asynchronous: bool = False
+    """Whether the device runs behind the host, so that reading a value makes the host wait."""
+
+    @staticmethod
+    def read_later(tensor: Tensor) -> Callable[[], list[float]]:
+        """Start copying a vector to the host. Calling the result waits for that copy alone."""
+        return tensor.tolist
+
+
+class OptionalCollectives:
+    timeout: float | None = None
+    """In seconds, for the message when a wait runs out."""
+
+
+class OptionalReducer:
+    refresh: Callable[[Collection[str]], None] | None = None
+    """Take in the model's new or changed parameters, given the names of its `keep_fp32` modules.
+
+    Without it, core calls `Backend.distribute` again.
+    """
+
+    @staticmethod
+    def placeholders() -> set[Tensor]:
+        """The parameters whose `.grad` exists only because the ranks must reduce alike.
+
+        It is the reducer's own set. Core takes out what it clears, and saves and loads the rest.
+        """
+        return set()
+
+    @staticmethod
+    def drop_copies() -> None:
+        """Let go of gathered weights, so that the model holds its own parameters again."""
+
+    @staticmethod
+    def close() -> None:
+        """Take its hooks off the model, which no longer trains through it."""
+
+
+def optional(owner: object, name: str) -> Any:
+    """An optional member of a backend, its collectives or a reducer, or else its default."""
+    declared = (OptionalBackend, OptionalCollectives, OptionalReducer)
+    default = next(getattr(each, name) for each in declared if name in vars(each))
+    return getattr(owner, name, default)

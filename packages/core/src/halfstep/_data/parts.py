@@ -19,7 +19,7 @@ _STOCK_SAMPLERS = (
 )
 
 
-class Anatomy:
+class LoaderParts:
     def __init__(self, loader: DataLoader[Any], world_size: int) -> None:
         self.loader = loader
         self.world_size = world_size
@@ -84,12 +84,12 @@ class Anatomy:
         return None
 
 
-class EpochTakers:
+class EpochSetter:
     """Calls `set_epoch` on the loader's parts, except where the user just has."""
 
-    def __init__(self, anatomy: Anatomy) -> None:
-        parts = (*anatomy.samplers, anatomy.loader.dataset, anatomy.loader)
-        self._parts: list[Any] = [part for part in parts if hasattr(part, "set_epoch")]
+    def __init__(self, parts: LoaderParts) -> None:
+        candidates = (*parts.samplers, parts.loader.dataset, parts.loader)
+        self._parts: list[Any] = [part for part in candidates if hasattr(part, "set_epoch")]
         self._given: list[int | None] = [0] * len(self._parts)
 
     def give(self, epoch: int, resumed: Sequence[int | None]) -> list[int | None]:
@@ -114,8 +114,8 @@ class EpochTakers:
 class Counters:
     """The integers that samplers and streams change in themselves, such as a count of epochs."""
 
-    def __init__(self, anatomy: Anatomy) -> None:
-        self._parts = anatomy.samplers if anatomy.stateful else anatomy.orderers
+    def __init__(self, parts: LoaderParts) -> None:
+        self._parts = parts.samplers if parts.stateful else parts.orderers
         self._initial = self._read()
 
     def changed(self) -> dict[str, int]:
