@@ -30,8 +30,12 @@ class Recorder:
     def __init__(self):
         self.flags, self.endings = [], []
 
-    def batch_drawn(self, token, *, last, filler):
+    def pass_began(self, resumed):
+        pass
+
+    def batch_drawn(self, token, batch, *, last, filler, uneven):
         self.flags.append((last, filler))
+        return batch
 
     def pass_ended(self, token, *, exhausted):
         self.endings.append(exhausted)

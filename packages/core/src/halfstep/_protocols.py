@@ -194,7 +194,7 @@ class OptionalReducer:
     def placeholders() -> set[Tensor]:
         """The parameters whose `.grad` exists only because the ranks must reduce alike.
 
-        It is the reducer's own set. Core takes out what it clears, and saves and loads the rest.
+        It is the reducer's own set, which core saves and loads, and adds to after a weight of 0.
         """
         return set()
 

@@ -9,9 +9,9 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
+def suggest(word: str, choices: Iterable[str], cutoff: float = 0.5) -> str:
     """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep._checkpoint import files, values
+from halfstep._checkpoint import files, migration, values
 from halfstep._checkpoint.manifest import Manifest, files_of
 from halfstep._checkpoint.placement import is_sharded, is_split_by_rows
 from halfstep._checkpoint.tensor_files import Stored, TensorFile, serialize
@@ -91,7 +91,7 @@ class Archive:
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder = folder
-        self.world_size = manifest.world_size
+        self.world_size, self._version = manifest.world_size, manifest.version
         self._sections: dict[tuple[int, str], dict[str, Any]] = {}
         self._tensor_file = functools.cache(lambda rank: TensorFile(folder / files_of(rank)[1]))
 
@@ -107,6 +107,8 @@ class Archive:
             document = files.parse_object(files.read_limited(path, files.MAX_STATE_BYTES), path)
             try:
                 section = values.decode(document[name], functools.partial(self._fetch, rank))
+                if name == "local" and self._version == 1:
+                    section = migration.from_version_1(section, self.world_size)
                 self._sections[rank, name] = dict(section)
             except files.DamagedError:
                 raise

@@ -16,11 +16,11 @@ from halfstep._checkpoint import export, folders, state
 from halfstep._checkpoint.archive import Archive
 from halfstep._checkpoint.background import BackgroundSave
 from halfstep._checkpoint.files import DamagedError
+from halfstep._checkpoint.job import Job
 from halfstep._checkpoint.manifest import Manifest
 from halfstep._checkpoint.undo import Undo
 from halfstep._errors import CheckpointError
 from halfstep._ranks.operations import gather_objects
-from halfstep._runtime.job import Job
 from halfstep._text import printable
 
 T = TypeVar("T")
@@ -140,7 +140,7 @@ class Checkpointer:
 
     def _flush_backward(self) -> None:
         """A step leaves nothing queued, and to cut a graph of the user's would compile anew."""
-        if any(window.reached and not window.stale for window in self._job.stepper.windows):
+        if any(s.window.reached and not s.awaits_zero_grad for s in self._job.loop.steppers):
             self._backend.flush()
 
     def _everywhere(self, failure: str, action: Callable[..., T], *args: Any) -> T:

@@ -15,7 +15,7 @@ from halfstep._text import printable
 
 NAME = "manifest.json"
 FORMAT = "halfstep-checkpoint"
-VERSION = 1
+VERSION = 2
 _BLANK = "0" * 32
 
 
@@ -30,6 +30,7 @@ class Manifest:
     about: dict[str, Any]
     """For people to read: the step, the time, the backend. Loading does not depend on it."""
     files: Mapping[str, Fingerprint]
+    version: int = VERSION
 
     def write(self, folder: Path) -> None:
         head = {"format": FORMAT, "version": VERSION, "xxh128": _BLANK}
@@ -55,8 +56,13 @@ class Manifest:
         if seal != xxhash.xxh3_128_hexdigest(text.replace(seal.encode(), _BLANK.encode(), 1)):
             raise damaged(path, "its hash differs from the one it states")
         match document:
-            case {"version": 1, "world_size": int(size), "about": dict(), "files": dict(listed)}:
-                manifest = cls(size, document["about"], listed)
+            case {
+                "version": 1 | 2 as known,
+                "world_size": int(size),
+                "about": dict(),
+                "files": dict(listed),
+            }:
+                manifest = cls(size, document["about"], listed, known)
             case _:
                 raise damaged(path, "a field is missing or has the wrong type")
         # The names follow from the world size, so none can point outside the folder.

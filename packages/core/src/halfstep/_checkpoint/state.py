@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep._checkpoint import generators, models, optimizers, windows
+from halfstep._checkpoint import generators, models, optimizers
 from halfstep._checkpoint.archive import Archive, Snapshot
-from halfstep._checkpoint.placement import read_like
+from halfstep._checkpoint.job import Job
+from halfstep._checkpoint.placement import place_like, read_like
+from halfstep._checkpoint.tensor_files import Stored
 from halfstep._checkpoint.undo import Undo
 from halfstep._checkpoint.values import resolve
-from halfstep._runtime.job import Job
+from halfstep._loop import saving as loop_saving
+from halfstep._step import saving as engine_saving
 from halfstep._tree import map_tensors
 
 
@@ -24,8 +27,8 @@ def capture(job: Job, extra: Any) -> Snapshot:
         "backend": backend.name,
         "precision": str(backend.precision),
         "models": [models.capture(model) for model in job.models],
-        "optimizers": [optimizers.capture(each.optimizer, names) for each in job.optimizers],
-        "scaler": job.stepper.scaler.state_dict(),
+        "optimizers": [optimizers.capture(each, names) for each in job.optimizers],
+        "scaler": job.loop.engine.scaler.state_dict(),
     }
     local = {
         "buffers": [models.capture_buffers(model) for model in job.models],
@@ -33,13 +36,14 @@ def capture(job: Job, extra: Any) -> Snapshot:
             {
                 "type": type(each.scheduler).__name__,
                 "state": _without_code(each.state_dict()),
-                "ticked_at": each._ticked_at,
-                "held_call": each._held_call,
+                "ticked_at": each._ticker.ticked_at,
+                "held_call": each._ticker.held_call,
             }
             for each in job.schedulers
         ],
         "loaders": [loader.state_dict() for loader in job.loaders],
-        "accumulation": windows.capture(job.stepper),
+        "engine": engine_saving.capture(job.loop.engine),
+        "loop": loop_saving.capture(job.loop),
         "registered": {name: _state_of(each) for name, each in job.registered.items()},
         "random": generators.capture(),
         "device": backend.state_dict(),
@@ -54,21 +58,39 @@ def describe(job: Job) -> dict[str, Any]:
     def listed(items: Any) -> str:
         return models.some(items) or "none"
 
+    windows = job.loop.engine.windows
+    counts = [w.ended.micro_batches + w.current.micro_batches * job.loop.manual for w in windows]
     return {
-        "step": max((window.updates for window in job.stepper.windows), default=0),
+        "step": max((window.updates for window in windows), default=0),
         "backend": job.backend.name,
         "precision": str(job.backend.precision),
         "models": listed(
             f"{type(model).__name__} ({sum(map(Tensor.numel, model.parameters())):,} parameters)"
             for model in job.models
         ),
-        "optimizers": listed(type(each.optimizer).__name__ for each in job.optimizers),
-        "open windows": listed(f"{w.count} of {w.size}" for w in job.stepper.windows if w.count),
+        "optimizers": listed(type(each).__name__ for each in job.optimizers),
+        "open windows": listed(f"{count} of {job.loop.accumulate}" for count in counts if count),
         "schedulers": listed(type(each.scheduler).__name__ for each in job.schedulers),
         "loaders": len(job.loaders),
         "registered": listed(name[:100] for name in job.registered),
         "torch": str(torch.__version__),
     }
+
+
+class _SavedEngine:
+    def __init__(self, archive: Archive) -> None:
+        self._archive, self.world_size = archive, archive.world_size
+
+    def state(self, rank: int) -> Any:
+        return self._archive.local(rank)["engine"]
+
+    def read(self, value: Any, device: Any = "cpu") -> Any:
+        return resolve(value, lambda stored, _: stored.read().to(device))
+
+    def place(self, gradient: Any, parameter: Tensor) -> Tensor:
+        if isinstance(gradient, Stored):
+            return read_like(gradient, parameter, parameter.device).to(parameter.dtype)
+        return place_like(gradient, parameter).to(parameter.dtype)
 
 
 class Restoration:
@@ -91,12 +113,12 @@ class Restoration:
             self.notes += models.check(model, saved, f"Model {index} ({type(model).__name__})")
         names = _parameter_names(job)
         for index, each, saved in self._pair("optimizer", job.optimizers, shared["optimizers"]):
-            optimizers.check(each.optimizer, saved, names, f"Optimizer {index}")
+            optimizers.check(each, saved, names, f"Optimizer {index}")
         for index, each, saved in self._pair("scheduler", job.schedulers, local["schedulers"]):
             if saved["type"] != (kind := type(each.scheduler).__name__):
                 raise ValueError(f"Scheduler {index} is {saved['type']} there and {kind} here.")
-            if each._driver is not None:
-                window = local["accumulation"]["windows"][job.optimizers.index(each._driver)]
+            if (stepper := each._ticker.stepper) is not None:
+                window = local["engine"]["windows"][job.loop.steppers.index(stepper)]
                 if window["updates"] == saved["ticked_at"] + 1:
                     self.notes.append(f"scheduler {index} has not yet stepped for the last update")
         if len(job.loaders) > (count := len(local["loaders"])):
@@ -127,12 +149,12 @@ class Restoration:
         for index, model in enumerate(job.models):
             models.restore(model, shared["models"][index] | local["buffers"][index], undo)
         for each, saved in zip(job.optimizers, shared["optimizers"], strict=False):
-            optimizers.restore(each.optimizer, saved, undo)
+            optimizers.restore(each, saved, undo)
         for scheduler, saved in zip(job.schedulers, local["schedulers"], strict=False):
-            undo.by(vars(scheduler).update, dict(vars(scheduler)))
+            ticker = scheduler._ticker
+            undo.by(vars(ticker).update, dict(vars(ticker)))
             self._restore_object(scheduler, saved["state"], undo)
-            scheduler._ticked_at = saved["ticked_at"]
-            scheduler._held_call = resolve(saved["held_call"])
+            ticker.ticked_at, ticker.held_call = saved["ticked_at"], resolve(saved["held_call"])
         self._restore_step(undo)
         for loader, saved in zip(job.loaders, local["loaders"], strict=False):
             undo.by(vars(loader).update, dict(vars(loader)))  # a pass may be running
@@ -171,19 +193,16 @@ class Restoration:
         target.load_state_dict(resolve(saved, read, live))
 
     def _restore_step(self, undo: Undo) -> None:
-        stepper, saved = self.job.stepper, self.shared["scaler"]
-        if saved and stepper.scaler.is_enabled():
-            self._restore_object(stepper.scaler, saved, undo)
+        loop, archive = self.job.loop, self.archive
+        scaler, saved = loop.engine.scaler, self.shared["scaler"]
+        if saved and scaler.is_enabled():
+            self._restore_object(scaler, saved, undo)
         elif saved:
             self.notes.append("its loss scale is dropped, as this precision needs none")
-        elif stepper.scaler.is_enabled():
+        elif scaler.is_enabled():
             self.notes.append("it has no loss scale, so that starts afresh")
-        self.notes += windows.restore(
-            stepper,
-            lambda rank: self.archive.local(rank)["accumulation"],
-            self.archive.world_size,
-            undo,
-        )
+        undo.by(loop_saving.way_back(loop))
+        self.notes += loop_saving.restore(loop, self.local["loop"], _SavedEngine(archive))
 
     def _restore_generators(self, seeded_like_main: bool) -> None:
         backend, source = self.job.backend, self.ranks.rank

@@ -4,7 +4,7 @@ import collections
 import copy
 import functools
 import time
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -24,10 +24,27 @@ from halfstep._tree import map_leaves
 
 
 class Listener(Protocol):
-    def batch_drawn(self, token: Hashable, *, last: bool, filler: bool) -> None: ...
+    def pass_began(self, resumed: bool) -> Any:
+        """Returns the pass's token."""
 
-    def pass_ended(self, token: Hashable, *, exhausted: bool) -> bool | None:
-        """Returns whether the pass was trained on, or None if nothing has trained yet."""
+    def batch_drawn(self, token: Any, batch: Any, *, last: bool, filler: bool, uneven: bool) -> Any:
+        """Returns what to yield. `uneven` says that some rank has a filler."""
+
+    def pass_ended(self, token: Any, *, exhausted: bool) -> bool | None:
+        """Returns whether the loop stepped during the pass, or None if it has never stepped."""
+
+
+class _Unheard:
+    """For a copy, which joins a job through `rt.prepare`."""
+
+    def pass_began(self, resumed: bool) -> None:
+        pass
+
+    def batch_drawn(self, token: Any, batch: Any, **_: bool) -> Any:
+        return batch
+
+    def pass_ended(self, token: Any, *, exhausted: bool) -> None:
+        pass
 
 
 def is_loader(candidate: object) -> bool:
@@ -83,8 +100,8 @@ class PreparedLoader(DataLoader[Any]):
         current.given_epochs = self._epochs.give(self._epoch, current.given_epochs)
         current.counters = self._counters.changed()
         dealt = iter(()) if current.round.last else current.deal()
-        self._resume, self._unfinished = None, current
-        return self._serve(current, dealt)
+        resumed, self._resume, self._unfinished = bool(self._resume), None, current
+        return self._serve(current, dealt, resumed)
 
     def _new_pass(self) -> Pass:
         parts, collectives = self._parts, self._backend.collectives
@@ -107,8 +124,8 @@ class PreparedLoader(DataLoader[Any]):
             round=Round(0, ()),
         )
 
-    def _serve(self, current: Pass, dealt: Dealt) -> Iterator[Any]:
-        token, exhausted, with_gradients = object(), False, True
+    def _serve(self, current: Pass, dealt: Dealt, resumed: bool) -> Iterator[Any]:
+        token, exhausted, with_gradients = self._listener.pass_began(resumed), False, True
         self._running.append(current)
         try:
             for latest, batch in self._moved(dealt):
@@ -116,9 +133,10 @@ class PreparedLoader(DataLoader[Any]):
                 with_gradients = torch.is_grad_enabled()
                 # A pass inside this one may have moved them on.
                 self._unfinished, self._epoch = current, current.epoch
-                filler = current.is_filler(current.rank)
-                self._listener.batch_drawn(token, last=latest.last, filler=filler)
-                yield batch
+                filler, uneven = current.is_filler(current.rank), current.has_filler()
+                yield self._listener.batch_drawn(
+                    token, batch, last=latest.last, filler=filler, uneven=uneven
+                )
             exhausted = True
         finally:
             self._running.remove(current)
@@ -166,6 +184,9 @@ class PreparedLoader(DataLoader[Any]):
     def _is_peek(self, broken_off: Pass) -> bool:
         """A look at the first batch is not an epoch."""
         return broken_off.round.position <= self._parts.world_size
+
+    def _stop_workers(self) -> None:
+        self._workers, self._unfinished, self._ended = Workers(self._parts), None, None
 
     # Resuming
 
@@ -249,7 +270,7 @@ class PreparedLoader(DataLoader[Any]):
             setattr(self._loader, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PreparedLoader, (self._loader, self._backend, self._listener), self.state_dict()
+        return PreparedLoader, (self._loader, self._backend, _Unheard()), self.state_dict()
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.load_state_dict(state)

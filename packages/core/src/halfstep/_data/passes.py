@@ -66,6 +66,10 @@ class Pass(abc.ABC):
         rows = self.real_rows()
         return not self.round.present[rank] or bool(rows and not rows[1][rank])
 
+    def has_filler(self) -> bool:
+        rows = self.real_rows()
+        return not all(self.round.present) or bool(rows and not min(rows[1]))
+
     def has_repeats(self) -> bool:
         rows = self.real_rows()
         return not all(self.round.present) or bool(rows and min(rows[1]) < rows[0])

@@ -43,9 +43,19 @@ class Watch:
 
     def add_model(self, module: nn.Module, compiled: bool) -> None:
         self._models.append((module, compiled))
-        if self.active:
-            self._set_active(False)
-            self._set_active(True)
+        self._hook_again()
+
+    def remove_model(self, module: nn.Module) -> None:
+        self._models = [each for each in self._models if each[0] is not module]
+        self._hook_again()
+
+    def forget(self, key: Hashable) -> None:
+        self._streaks.pop(key, None)
+        self._set_active(any(s.skips >= SKIPS_BEFORE_WATCHING for s in self._streaks.values()))
+
+    def is_about_to_trace(self) -> bool:
+        """Whether the next verdict must be known before the next forward."""
+        return any(s.skips + 1 >= SKIPS_BEFORE_WATCHING for s in self._streaks.values())
 
     def loss(self, loss: Tensor) -> None:
         """Note the unscaled loss of a backward that is about to run."""
@@ -85,6 +95,11 @@ class Watch:
             self._set_active(False)
             raise divergence_error(fault, rank, streak.skips, streak.scales, self._caveats())
 
+    def _hook_again(self) -> None:
+        if self.active:
+            self._set_active(False)
+            self._set_active(True)
+
     def _set_active(self, active: bool) -> None:
         if active == self.active:
             return
@@ -114,7 +129,7 @@ class Watch:
             if name.endswith("running_var") and not buffer.isfinite().all()
         )
         if spoiled := next(norms, None):
-            caveats.append(f"Forward has spoiled statistics such as {spoiled!r}: reload those.")
+            caveats.append(f"Forward spoiled statistics such as {spoiled!r}, which were put back.")
         return caveats
 
     def _warn_if_only_compiled_code_failed(self) -> None:

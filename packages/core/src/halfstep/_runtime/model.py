@@ -5,12 +5,15 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
+from halfstep._checkpoint.job import Job
+from halfstep._loop.adapter import LoopAdapter
 from halfstep._protocols import Backend, optional
 from halfstep._ranks.faults import waiting
 from halfstep._runtime.keep_fp32 import widen
-from halfstep._step.stepper import Stepper
+from halfstep._runtime.wiring import Wiring
 from halfstep._tree import map_tensors
 from halfstep.backends._repair import follow
 
@@ -30,18 +33,21 @@ class _Link:
         backend: Backend,
         upcast: bool,
         compile_options: dict[str, Any] | None,
-        stepper: Stepper | None = None,
+        job: tuple[LoopAdapter, Wiring] | None = None,
     ) -> None:
         self.module, self.backend, self.upcast = module, backend, upcast
-        self.compile_options, self.stepper = compile_options, stepper
+        self.compile_options, self.job = compile_options, job
         self.compiled: Callable[..., Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has weights of its own, so it has no part in this job's windows."""
         return _Link, (self.module, self.backend, self.upcast, self.compile_options)
 
+    def leave_job(self) -> None:
+        self.job = self.compiled = None
+
     def callee(self) -> Callable[..., Any]:
-        watched = self.stepper is not None and self.stepper.watch.active
+        watched = self.job is not None and self.job[0].engine.watch.active
         if self.compile_options is None or (watched and not self.backend.lazy):
             return self.module
         if self.compiled is None:
@@ -49,6 +55,19 @@ class _Link:
         return self.compiled
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.job is None or torch.compiler.is_compiling():
+            return self._compute(function, args, kwargs)
+        loop, wiring = self.job
+        if training := torch.is_grad_enabled():
+            wiring.before_forward()
+        outputs = self._compute(function, args, kwargs)
+        if not training:
+            wiring.drop_copies(self.module)
+        if loop.engine.settings.weighted:
+            loop.batches.note_call((args, kwargs), outputs)
+        return outputs
+
+    def _compute(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
             with self.backend.autocast():
                 outputs = function(*args, **kwargs)
@@ -65,15 +84,16 @@ class PreparedModel(nn.Module):
     def __init__(
         self,
         module: nn.Module,
-        stepper: Stepper,
+        job: Job,
+        wiring: Wiring,
         upcast: bool,
         compile_options: dict[str, Any] | None,
     ) -> None:
         vars(self).update(vars(nn.Module()))
         vars(self).update({name: vars(module)[name] for name in _SHARED})
         del vars(self)["training"]
-        upcast = upcast and stepper.backend.precision != "fp32"
-        self._halfstep = _Link(module, stepper.backend, upcast, compile_options, stepper)
+        upcast = upcast and job.backend.precision != "fp32"
+        self._halfstep = _Link(module, job.backend, upcast, compile_options, (job.loop, wiring))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         link = self._halfstep
@@ -81,8 +101,8 @@ class PreparedModel(nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Like a prepared optimizer's, it leaves an open window alone."""
-        if stepper := self._halfstep.stepper:
-            stepper.zero_grad_of(set(self.parameters()), set_to_none)
+        if job := self._halfstep.job:
+            job[0].zero_grad_of(set(self.parameters()), set_to_none)
         else:
             unwrap(self).zero_grad(set_to_none)
 

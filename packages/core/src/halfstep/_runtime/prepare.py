@@ -1,25 +1,23 @@
-"""`rt.prepare`: places and wraps objects, and joins them up in whatever order they come."""
+"""`rt.prepare` and `rt.release`: objects join a job, in whatever order they come, and leave it."""
 
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch import nn
+from torch.optim import LBFGS, Optimizer
 
+from halfstep._checkpoint.job import Job
 from halfstep._data.loader import PreparedLoader, is_loader
-from halfstep._protocols import Reducer
-from halfstep._runtime.job import Job
-from halfstep._runtime.keep_fp32 import HALF_DTYPES, check_patterns, matching_names, run_in_fp32
+from halfstep._loop.adapter import Accumulate
+from halfstep._loop.closure import cannot_accumulate
+from halfstep._loop.feed import Feed
+from halfstep._loop.in_backward import refuse_what_it_cannot_do, updates_in_backward
+from halfstep._loop.scheduler import PreparedScheduler, is_scheduler
+from halfstep._runtime.keep_fp32 import check_patterns
 from halfstep._runtime.model import PreparedModel, unwrap
 from halfstep._runtime.optimizer import PreparedOptimizer
-from halfstep._runtime.scheduler import PreparedScheduler, is_scheduler
-from halfstep._step.closure import needs_closure
-from halfstep._step.in_backward import refuse_what_it_cannot_do, updates_in_backward
-from halfstep.backends._reducers import MeanReducer
-from halfstep.backends._repair import Repair, adopt, rebind
+from halfstep._runtime.wiring import Wiring
 
 
 @dataclass(frozen=True)
@@ -33,22 +31,62 @@ class ModelOptions:
 class Preparer:
     def __init__(self, job: Job, options: ModelOptions, guard_was_asked: bool) -> None:
         self.job, self.options, self._guard_was_asked = job, options, guard_was_asked
+        self.wiring = Wiring(job, options.keep_fp32, options.shard)
         # Keyed by id, and each entry keeps its original alive.
         self._prepared: dict[int, tuple[Any, Any]] = {}
-        self._reducers: dict[nn.Module, Reducer] = {}
-        self._loose_reducers: dict[tuple[int, ...], Reducer] = {}
-        self._successors: Any = WeakTensorKeyDictionary()
-        self._tuned: set[tuple[nn.Module, Optimizer]] = set()
+        self._feeds: dict[PreparedLoader, Feed] = {}
 
-    def prepare(self, objects: Sequence[Any]) -> list[Any]:
-        originals = [_original(each) for each in objects]
+    def prepare(self, objects: Sequence[Any], close_window: bool | None) -> list[Any]:
+        originals = [self._original(each) for each in objects]
         new = {id(each): each for each in originals if id(each) not in self._prepared}
         new.pop(id(None), None)
         self._check(list(new.values()))
+        if close_window is not None and not any(map(is_loader, originals)):
+            raise ValueError("close_window is an option for loaders, and this call has none.")
         for original in new.values():
             self._prepared[id(original)] = (original, self._wrap(original))
+        prepared = [None if each is None else self._prepared[id(each)][1] for each in originals]
+        for each in prepared:
+            if close_window is not None and isinstance(each, PreparedLoader):
+                self._feeds[each].source.closes_windows = close_window
         self._join()
-        return [None if each is None else self._prepared[id(each)][1] for each in originals]
+        return prepared
+
+    def release(self, objects: Sequence[Any]) -> None:
+        job, leaving = self.job, {}
+        for each in objects:
+            if each is not None and id(original := self._original(each)) not in self._prepared:
+                raise ValueError(
+                    f"This {type(original).__name__} is not prepared by this Runtime. Pass what "
+                    "rt.prepare returned or was given, each as its own argument, and only once."
+                )
+            if each is not None:
+                prepared = self._prepared[id(original)][1]
+                leaving[id(prepared)] = prepared
+        gone = [each.optimizer for each in leaving.values() if isinstance(each, PreparedOptimizer)]
+        staying = [w for w in job.loop.engine.windows if w.optimizer not in gone]
+        trained = {parameter for window in staying for parameter in window.parameters()}
+        for each in leaving.values():
+            sharded = isinstance(each, PreparedModel) and self.wiring.is_sharded(unwrap(each))
+            if sharded and not trained.isdisjoint(each.parameters()):
+                raise ValueError(
+                    "A prepared optimizer still trains this sharded model. Release both at once."
+                )
+        # A scheduler cannot tick without its optimizer, and would keep it alive.
+        leaving |= {id(s): s for s in job.schedulers if self._original(s.optimizer) in gone}
+        for each in leaving.values():
+            self._unwrap(each)
+        self._prepared = {k: v for k, v in self._prepared.items() if id(v[1]) not in leaving}
+        self._join()
+
+    def check_optimizers(self, accumulate: Accumulate, new: Sequence[Optimizer] = ()) -> None:
+        engine, optimizers = self.job.loop.engine, [*new, *self.job.optimizers]
+        for optimizer in optimizers:
+            if updates_in_backward(optimizer):
+                others, asked = len(optimizers) - 1, self._guard_was_asked
+                refuse_what_it_cannot_do(optimizer, engine, accumulate != 1, others, asked)
+            elif isinstance(optimizer, LBFGS) and accumulate not in (1, "manual"):
+                raise cannot_accumulate(optimizer)
 
     def _check(self, objects: list[Any]) -> None:
         """Refuse what cannot work, before anything is changed."""
@@ -63,150 +101,66 @@ class Preparer:
                     "DataLoader(batches, batch_size=None)."
                 )
         modules = [each for each in objects if isinstance(each, nn.Module)]
+        several_ranks = job.backend.collectives.world_size > 1
         for module in modules:
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 raise ValueError("prepare applies DDP by itself. Pass it the bare model.")
-            if any(map(nn.parameter.is_lazy, module.parameters())) and self._many_ranks():
+            if several_ranks and any(map(nn.parameter.is_lazy, module.parameters())):
                 raise ValueError("Run one batch through a model with lazy layers before prepare.")
         if modules and not job.models:
             check_patterns(modules, self.options.keep_fp32)
         optimizers = [each for each in objects if isinstance(each, Optimizer)]
-        optimizers += [prepared.optimizer for prepared in job.optimizers]
-        for optimizer in optimizers:
-            if updates_in_backward(optimizer):
-                others = len(optimizers) - 1
-                refuse_what_it_cannot_do(optimizer, job.stepper, others, self._guard_was_asked)
-            elif needs_closure(optimizer) and job.stepper.settings.accumulate > 1:
-                raise ValueError(
-                    f"{type(optimizer).__name__} evaluates its closure many times, so it cannot "
-                    "accumulate. Set accumulate=1, and add the batches up inside the closure."
-                )
+        self.check_optimizers(job.loop.accumulate, optimizers)
 
     def _wrap(self, original: Any) -> Any:
-        job = self.job
+        job, options = self.job, self.options
         if isinstance(original, nn.Module):
-            return self._wrap_model(original)
+            job.models.append(module := self.wiring.add_model(original))
+            job.loop.engine.watch.add_model(module, options.compile is not None)
+            model = PreparedModel(module, job, self.wiring, options.upcast_outputs, options.compile)
+            self._prepared[id(module)] = (module, model)
+            return model
         if isinstance(original, Optimizer):
-            job.optimizers.append(PreparedOptimizer(original, job.stepper, self._join))
-            return job.optimizers[-1]
+            return PreparedOptimizer(original, job.loop, self.wiring.join)
         if is_scheduler(original):
             job.schedulers.append(PreparedScheduler(original))
-            job.stepper.after_early_close.append(job.schedulers[-1]._catch_up)
             return job.schedulers[-1]
-        job.loaders.append(PreparedLoader(original, job.backend, job.stepper))
+        feed = Feed(job.loop)
+        job.loaders.append(PreparedLoader(original, job.backend, feed))
+        job.loop.batches.sources.append(feed.source)
+        self._feeds[job.loaders[-1]] = feed
         return job.loaders[-1]
 
-    def _wrap_model(self, module: nn.Module) -> PreparedModel:
-        backend, options = self.job.backend, self.options
-        adopt(module, self._successors)
-        _upcast_trainable(module.parameters(), module)
-        kept = matching_names(module, options.keep_fp32)
-        repair = Repair(module)
-        module = backend.place(module, kept) if kept else backend.place(module)
-        repair.restore_ties(module)
-        if backend.precision != "fp32":
-            run_in_fp32(module, kept, backend.device.type)
-        self._reducers[module] = backend.distribute(module, options.shard, kept)
-        self._note(repair.restore_ties(module))
-        self.job.models.append(module)
-        self.job.stepper.watch.add_model(module, options.compile is not None)
-        prepared = PreparedModel(module, self.job.stepper, options.upcast_outputs, options.compile)
-        self._prepared[id(module)] = (module, prepared)
-        return prepared
-
-    def _note(self, successors: dict[Tensor, Tensor]) -> None:
-        """Remember replacements, for optimizers that were made before and are prepared later."""
-        for old, new in list(self._successors.items()):
-            self._successors[old] = successors.get(new, new)
-        self._successors.update({old: new for old, new in successors.items() if old is not new})
+    def _unwrap(self, prepared: Any) -> None:
+        job = self.job
+        if isinstance(prepared, PreparedModel):
+            module = unwrap(prepared)
+            job.models[:] = [each for each in job.models if each is not module]
+            job.loop.engine.watch.remove_model(module)
+            self.wiring.remove_model(module)
+            prepared._halfstep.leave_job()
+        elif isinstance(prepared, PreparedOptimizer):
+            prepared._release()
+        elif isinstance(prepared, PreparedScheduler):
+            job.schedulers.remove(prepared)
+            prepared._ticker.leave()
+        else:
+            job.loaders.remove(prepared)
+            self._feeds.pop(prepared).release()
+            prepared._stop_workers()
 
     def _join(self) -> None:
-        job = self.job
-        self._rebind()
-        for prepared in job.optimizers:
-            for scheduler in job.schedulers:
-                if _original(scheduler.optimizer) is prepared.optimizer:
-                    scheduler._follow(prepared)
-            parameters = prepared._window.parameters()
-            _upcast_trainable(parameters)
-            for module in job.models:
-                pair = (module, prepared.optimizer)
-                if pair not in self._tuned and not set(parameters).isdisjoint(module.parameters()):
-                    self._tuned.add(pair)
-                    repair = Repair(module)
-                    job.backend.tune(*pair)
-                    self._note(repair.restore_ties(module))
-        self._rebind()
-        self._link_windows()
+        for stepper in self.job.loop.steppers:
+            for scheduler in self.job.schedulers:
+                if self._original(scheduler.optimizer) is stepper.window.optimizer:
+                    scheduler._ticker.follow(stepper)
+        self.wiring.join()
 
-    def _rebind(self) -> None:
-        for prepared in self.job.optimizers:
-            replaced = any(p in self._successors for p in prepared._window.parameters())
-            if replaced and updates_in_backward(prepared.optimizer):
-                raise ValueError(
-                    f"{type(prepared.optimizer).__name__} hooks the parameters that it was made "
-                    "with, and this backend replaced them. Make it after preparing the model."
-                )
-            rebind(prepared.optimizer, self._successors)
-
-    def _link_windows(self) -> None:
-        stepper = self.job.stepper
-        owned = {window: set(window.parameters()) for window in stepper.windows}
-        for window, own in owned.items():
-            window.rivals = [w for w in owned if w is not window and not own.isdisjoint(owned[w])]
-        if not self._many_ranks():
-            return
-        models = {module: set(module.parameters()) for module in self._reducers}
-        in_models = set().union(*models.values())
-        for window, own in owned.items():
-            window.reducers = [self._reducers[m] for m in models if not own.isdisjoint(models[m])]
-            window.hidden = {
-                parameter: slot
-                for reducer in window.reducers
-                for parameter, slot in reducer.hidden_slots().items()
-                if parameter in own
-            }
-            if loose := [p for p in window.parameters() if p not in in_models]:
-                window.reducers.append(self._loose_reducer(loose))
-        in_use = [reducer for window in owned for reducer in window.reducers]
-        stepper.reducers = list(dict.fromkeys(in_use))
-        stepper.alone = sum(reducer in in_use for reducer in self._reducers.values()) <= 1
-
-    def _loose_reducer(self, parameters: list[Tensor]) -> Reducer:
-        """For parameters outside every prepared model, such as a learned temperature."""
-        key, backend = tuple(map(id, parameters)), self.job.backend
-        if key not in self._loose_reducers:
-            self._loose_reducers[key] = MeanReducer(parameters, backend.collectives, backend.device)
-        return self._loose_reducers[key]
-
-    def _many_ranks(self) -> bool:
-        return self.job.backend.collectives.world_size > 1
-
-
-def _original(candidate: Any) -> Any:
-    if isinstance(candidate, PreparedOptimizer):
-        return candidate.optimizer
-    if isinstance(candidate, PreparedScheduler):
-        return candidate.scheduler
-    return unwrap(candidate)
-
-
-def _upcast_trainable(parameters: Iterable[Tensor], module: nn.Module | None = None) -> None:
-    narrow = {p for p in parameters if p.requires_grad and p.dtype in HALF_DTYPES}
-    if not narrow:
-        return
-    dtype = next(iter(narrow)).dtype
-    for parameter in narrow:
-        parameter.grad = None
-        parameter.data = parameter.data.float()
-    for layer in module.modules() if module else ():
-        # A norm's statistics must match its weights.
-        if not narrow.isdisjoint(layer.parameters(recurse=False)):
-            for buffer in layer.buffers(recurse=False):
-                if buffer.dtype in HALF_DTYPES:
-                    buffer.data = buffer.data.float()
-    warnings.warn(
-        f"Upcast {len(narrow)} trainable parameters from {dtype} to fp32, since 16 bits round "
-        "small updates away. Frozen parameters keep their dtype.",
-        stacklevel=6,
-    )
+    def _original(self, candidate: Any) -> Any:
+        if isinstance(candidate, PreparedOptimizer):
+            return candidate.optimizer
+        if isinstance(candidate, PreparedScheduler):
+            return candidate.scheduler
+        if isinstance(candidate, PreparedLoader) and candidate in self._feeds:
+            return next(given for given, own in self._prepared.values() if own is candidate)
+        return unwrap(candidate)

@@ -15,18 +15,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep._checkpoint.job import Job
 from halfstep._data.metrics import gather_for_metrics
+from halfstep._loop import clips
+from halfstep._loop.adapter import Accumulate, LoopAdapter
+from halfstep._loop.in_backward import backward_and_update, updates_in_backward
 from halfstep._precision import parse_precision
 from halfstep._protocols import Backend, ReduceOp, Scaler, optional
 from halfstep._ranks import operations
-from halfstep._runtime.job import Job
 from halfstep._runtime.model import unwrap
 from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.prepare import ModelOptions, Preparer
-from halfstep._step import by_hand
-from halfstep._step.in_backward import backward_and_update
-from halfstep._step.stepper import Settings, Stepper
-from halfstep.backends._registry import get_backend, resolve
+from halfstep._runtime.scaler import CurrentScaler
+from halfstep._text import suggest
+from halfstep.backends._registry import get_backend, option_names, resolve
 from halfstep.backends._shard_options import parse_shard
 
 if TYPE_CHECKING:
@@ -43,7 +45,7 @@ class Runtime:
         backend: str | Backend | None = None,
         *,
         precision: object = None,
-        accumulate: int = 1,
+        accumulate: Accumulate = 1,
         max_grad_norm: float | None = None,
         scaler: Mapping[str, float] | None = None,
         skip_nonfinite: bool | None = None,
@@ -53,7 +55,7 @@ class Runtime:
         upcast_outputs: bool = True,
         **backend_options: Any,
     ) -> None:
-        _require("accumulate", accumulate, numbers.Integral, "a whole number from 1 up")
+        accumulate = _parse_accumulate(accumulate)
         if max_grad_norm is not None:
             _require("max_grad_norm", max_grad_norm, numbers.Real, "a positive number or None")
         for name, value, kinds, wanted in (
@@ -77,10 +79,10 @@ class Runtime:
             raise ValueError("fp16 finds its loss scale by skipping. Leave skip_nonfinite unset.")
         guard = (scaling or not self._backend.lazy) if skip_nonfinite is None else skip_nonfinite
         limit = None if max_grad_norm is None else float(max_grad_norm)
-        self._stepper = Stepper(
-            self._backend, self._scaler, Settings(int(accumulate), limit, guard)
-        )
-        self._job = Job(self._backend, self._stepper)
+        self._loop = LoopAdapter(self._backend, self._scaler, accumulate, limit, guard)
+        if scaling and self._loop.engine.numbers.asynchronous:
+            self._scaler = CurrentScaler(self._loop.engine)
+        self._job = Job(self._backend, self._loop)
         options = ModelOptions(
             keep_fp32=(keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32),
             compile=dict(compile) if isinstance(compile, Mapping) else {} if compile else None,
@@ -104,10 +106,44 @@ class Runtime:
     def scaler(self) -> Scaler:
         return self._scaler
 
-    def prepare(self, *objects: Any) -> Any:
-        """Prepare models, optimizers, schedulers and loaders, and return them in their order."""
-        prepared = self._preparer.prepare(objects)
+    @property
+    def accumulate(self) -> Accumulate:
+        """Micro-batches per update, or "manual". It can be set between windows."""
+        return self._loop.accumulate
+
+    @accumulate.setter
+    def accumulate(self, value: Accumulate) -> None:
+        if (value := _parse_accumulate(value)) != self._loop.accumulate:
+            self._preparer.check_optimizers(value)
+            self._loop.require_closed_windows()
+            self._loop.resize(value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A setting that is assigned would be silently ignored. Other names are the user's."""
+        if not name.startswith("_") and name != "accumulate":
+            backend_class = type(vars(self).get("_backend"))
+            if name in option_names(Runtime) | option_names(backend_class) | {"precision"}:
+                raise AttributeError(
+                    f"{name} is fixed when the Runtime is made: pass Runtime({name}=...). Only "
+                    "accumulate can be set later."
+                )
+            if hint := suggest(name, ["accumulate"], cutoff=0.85):
+                raise AttributeError(f"A Runtime has no setting {name!r}.{hint}")
+        super().__setattr__(name, value)
+
+    def prepare(self, *objects: Any, close_window: bool | None = None) -> Any:
+        """Prepare models, optimizers, schedulers and loaders, and return them in their order.
+
+        With `close_window=False`, windows run on across the epochs of this call's loaders.
+        """
+        if close_window is not None and not isinstance(close_window, bool):
+            raise TypeError(f"close_window must be True or False, not {close_window!r}.")
+        prepared = self._preparer.prepare(objects, close_window)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
+
+    def release(self, *objects: Any) -> None:
+        """Forget prepared objects, so that their memory can go and checkpoints leave them out."""
+        self._preparer.release(objects)
 
     def unwrap(self, model: nn.Module) -> Any:
         """The module inside a prepared model."""
@@ -132,46 +168,60 @@ class Runtime:
 
     # The step
 
-    def backward(self, loss: Tensor, weight: float | Tensor | None = None, **options: Any) -> None:
-        """In place of `loss.backward(**options)`. `weight` is how many items the loss averages."""
+    def backward(
+        self, loss: Tensor, weight: float | Tensor | None = None, last: bool = False, **options: Any
+    ) -> None:
+        """In place of `loss.backward(**options)`. `weight` is how many items the loss averages.
+
+        With `accumulate="manual"`, `last` says that `step` follows, so the ranks may reduce now.
+        """
         if not isinstance(loss, Tensor):
             raise TypeError(f"backward takes the loss as a tensor, not {type(loss).__name__}.")
         if loss.numel() != 1 and "gradient" not in options:
             raise ValueError(f"The loss has shape {tuple(loss.shape)}. Take its mean first.")
-        device_type = self._backend.device.type
-        optimizers = self._job.optimizers
+        loop, wiring, device_type = self._loop, self._preparer.wiring, self._backend.device.type
+        if last and not loop.manual:
+            raise ValueError(
+                f"last=True needs Runtime(accumulate='manual'). With accumulate={loop.accumulate}, "
+                "call rt.close_window() to close a window early."
+            )
+        windows = loop.engine.windows
         if torch.is_autocast_enabled(device_type):
             with torch.autocast(device_type, enabled=False):
-                self.backward(loss, weight, **options)
-        elif optimizers and optimizers[0]._updates_in_backward:
-            backward_and_update(self._stepper, optimizers[0]._window, loss, weight, **options)
+                self.backward(loss, weight, last, **options)
+        elif windows and updates_in_backward(windows[0].optimizer):
+            backward_and_update(loop.engine, windows[0], loss, weight, options)
+        elif wiring.missed_a_change():
+            # This graph belongs to the model as it was wired, so the change waits until it has run.
+            loop.backward(loss, weight, False, options)
+            wiring.join()
         else:
-            self._stepper.backward(loss, weight, **options)
+            loop.backward(loss, weight, bool(last) if loop.manual else None, options)
 
     @property
     def sync_gradients(self) -> bool:
         """Whether the current micro-batch closes the window."""
-        return self._stepper.closes_window()
+        return self._loop.closes_window()
 
     def close_window(self) -> None:
         """Apply every partial window now."""
-        self._stepper.close_window(self._stepper.windows)
+        self._loop.close_early(self._loop.steppers)
 
     def unscale_gradients(self, optimizer: Optimizer | None = None) -> None:
         """On a window's last micro-batch, make `.grad` the true gradient ahead of `step`."""
         if optimizer is not None and not isinstance(optimizer, PreparedOptimizer):
             raise TypeError("Pass the optimizer that rt.prepare returned.")
-        windows = self._stepper.windows if optimizer is None else [optimizer._window]
-        by_hand.unscale(self._stepper, [window for window in windows if window.backwards])
+        steppers = self._loop.steppers if optimizer is None else [optimizer._stepper]
+        self._loop.unscale([stepper for stepper in steppers if stepper.micro_batch.backwards])
 
     def clip_grad_norm_(
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
     ) -> Tensor | None:
         """Clip the window's true gradients and return their norm, or None until it closes."""
-        return by_hand.clip_norm(self._stepper, parameters, max_norm, float(norm_type))
+        return self._loop.clip(clips.by_norm(parameters, max_norm, float(norm_type)))
 
     def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
-        by_hand.clip_value(self._stepper, parameters, clip_value)
+        self._loop.clip(clips.by_value(parameters, clip_value))
 
     # Ranks
 
@@ -257,6 +307,7 @@ class Runtime:
     def close(self) -> None:
         """Finish a background save and leave the other ranks. Exiting does so too."""
         try:
+            self._loop.engine.catch_up()
             if self._checkpoints is not None:
                 self._checkpoints.wait()
         finally:
@@ -265,8 +316,17 @@ class Runtime:
     def _checkpointer(self) -> "Checkpointer":
         from halfstep._checkpoint.checkpointer import Checkpointer
 
+        self._loop.engine.catch_up()
+        self._preparer.wiring.refresh()
         self._checkpoints = self._checkpoints or Checkpointer(self._job)
         return self._checkpoints
+
+
+def _parse_accumulate(value: Any) -> Accumulate:
+    if isinstance(value, str) and value == "manual":
+        return "manual"
+    _require("accumulate", value, numbers.Integral, "a whole number from 1 up, or 'manual'")
+    return int(value)
 
 
 def _require(name: str, value: Any, kind: type, wanted: str) -> None:

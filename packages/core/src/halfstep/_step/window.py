@@ -1,57 +1,54 @@
-"""One optimizer's accumulation window: what it has gathered, and how its last step ended."""
+"""One optimizer's accumulation window. Only the engine changes it."""
 
+import enum
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep._gradients import Gradients, Number
 from halfstep._protocols import GradientSlot, Reducer
+from halfstep._step.numbers import larger
+from halfstep._step.verdict import StepResult
 
 
-class StepResult:
-    """How one `optimizer.step()` ended."""
-
-    __slots__ = ("_grad_norm", "reason", "scale", "status")
-
-    def __init__(
-        self,
-        status: Literal["applied", "accumulating", "skipped"],
-        scale: float,
-        grad_norm: Number | None = None,
-        reason: str | None = None,
-    ) -> None:
-        self.status = status
-        self.reason = reason
-        self.scale = scale
-        self._grad_norm = grad_norm
-
-    @property
-    def grad_norm(self) -> float | None:
-        """The true norm before clipping, or None if none was taken. It may read the device."""
-        return None if self._grad_norm is None else float(self._grad_norm)
-
-    def __repr__(self) -> str:
-        names = ("status", "reason", "grad_norm", "scale")
-        return f"StepResult({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+class Phase(enum.Enum):
+    EMPTY = "no backward has reached it"
+    OPEN = "its gradients are scaled, and this rank's own"
+    UNSCALED = "its gradients are the true ones, for the user to clip or read"
+    SPENT = "it has closed, and its gradients wait to be cleared"
 
 
-class Mark(NamedTuple):
-    """What a prepared loader said about the batch that it yielded."""
+class Tally(NamedTuple):
+    """What some micro-batches add up to on this rank."""
 
-    last: bool
-    filler: bool
+    micro_batches: int = 0
+    weight: Number = 0.0
+    share: Number = 0.0
+    """What their gradients were multiplied by: the weight, or 1 where there is nothing to weigh."""
+    loss: Number = 0.0
+    """The sum of each loss times its weight."""
+
+    def plus(self, other: "Tally") -> "Tally":
+        if not (self.micro_batches and other.micro_batches):
+            return self if self.micro_batches else other
+        sums: list[Any] = [mine + theirs for mine, theirs in zip(self, other, strict=True)]
+        return Tally(*sums)
+
+    def with_another_loss(self, other: "Tally") -> "Tally":
+        """The losses of one micro-batch add up, and its weight counts once."""
+        weight, share = larger(self.weight, other.weight), larger(self.share, other.share)
+        return Tally(self.micro_batches, weight, share, self.loss + other.loss)
 
 
-class Settled(NamedTuple):
-    """Gradients that were reduced and divided ahead of `step`, for the user to work on."""
-
+class Unscaled(NamedTuple):
     norm: Number
-    total_weight: Number
-    multiplier: Number
+    share: Number
+    """Over all ranks."""
 
 
 @dataclass(eq=False)
@@ -64,52 +61,50 @@ class Held:
 @dataclass(eq=False)
 class Window:
     optimizer: Optimizer
-    size: int
     last_step: StepResult
     updates: int = 0
-    """Applied so far, which is what schedulers follow."""
-    steps: int = 0
+    awaited: Callable[[], None] | None = None
+    """Takes in the last update's verdict, while that is on its way from the device."""
+    on_arrival: list[Callable[[], None]] = field(default_factory=list)
 
-    # The micro-batches that `step` has ended.
-    count: int = 0
-    weight: Number = 0.0
+    ended: Tally = field(default_factory=Tally)
+    current: Tally = field(default_factory=Tally)
+    """The micro-batch in progress."""
+    reached: bool = False
+    """Whether it gave this optimizer a gradient. If not it still counts, as in one large batch."""
+    unscaled: Unscaled | None = None
+    spent: bool = False
+    set_aside: dict[GradientSlot, Held] | None = None
+    unsaved: dict[Tensor, int] = field(default_factory=dict)
+    """After a load, the spent gradients that the checkpoint left out, with their `sparse_dim`."""
+    fingerprint: int = 0
+    """Of the gradients as the engine left them."""
 
-    # The micro-batch in progress.
-    backwards: int = 0
-    latest_weight: Number = 0.0
-    reached: list[Number] = field(default_factory=list)
-    """The weights of those backwards that reached this optimizer's parameters."""
-    marks: dict[Hashable, Mark] = field(default_factory=dict)
-    settled: Settled | None = None
-    clips: list[Callable[[], object]] = field(default_factory=list)
-    """Clips by hand that were put off, for `close_window` to apply."""
-
-    # What tells the loop's other doings apart from `rt.backward`.
-    stale: bool = False
-    """Whether `step` has been called, and `zero_grad` not yet."""
-    set_aside: dict[GradientSlot, Held] = field(default_factory=dict)
-    stamp: int = 0
-    weights_stamp: int = 0
-    edited: bool = False
-    closed_early: bool = False
-    passes: set[Hashable] = field(default_factory=set)
-    """The running passes over loaders that it has stepped on."""
-    lags: dict[Hashable, int] = field(default_factory=dict)
-    """For each running pass, its batches less the steps since it began."""
-
-    # What the rest of the job means for this optimizer. `prepare` fills these.
     reducers: list[Reducer] = field(default_factory=list)
     hidden: Mapping[Tensor, GradientSlot] = field(default_factory=dict)
-    rivals: list["Window"] = field(default_factory=list)
+    """Where sharding keeps the gradients that it has not reduced."""
 
     @property
-    def closing(self) -> bool:
-        """Whether the micro-batch in progress is the last."""
-        return self.count + 1 >= self.size or any(mark.last for mark in self.marks.values())
+    def phase(self) -> Phase:
+        if self.unscaled is not None:
+            return Phase.UNSCALED
+        if self.ended.micro_batches or self.reached:
+            return Phase.OPEN
+        return Phase.SPENT if self.spent else Phase.EMPTY
 
-    @property
-    def holds_gradients(self) -> bool:
-        return bool(self.count or self.reached)
+    def catch_up(self) -> None:
+        """Wait for the last update's verdict, and do what had to wait for it."""
+        if (arrive := self.awaited) is not None:
+            self.awaited, waiting, self.on_arrival = None, self.on_arrival, []
+            arrive()
+            for action in waiting:
+                action()
+
+    def after_verdict(self, action: Callable[[], None]) -> None:
+        if self.awaited is None:
+            action()
+        else:
+            self.on_arrival.append(action)
 
     def parameters(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]
@@ -120,56 +115,45 @@ class Window:
     def gradients(self) -> Gradients:
         return Gradients(self.parameters())
 
-    def take_stamp(self) -> int:
-        """A number that changes whenever a gradient does, and is 0 if there are none."""
-        gradients = [slot.grad for slot in self.slots()]
-        return sum([id(g) + g._version for g in gradients if g is not None])
+    def take_fingerprint(self) -> int:
+        return fingerprint(self.slots())
 
-    def drop_gradients(self) -> None:
-        clear(self.slots(), set_to_none=True)
-        self.stamp = 0
+    def forget_micro_batch(self) -> None:
+        self.current, self.reached = Tally(), False
 
     def zero_gradients(self, set_to_none: bool) -> None:
         """Through the optimizer's own `zero_grad` if it has one, which may lack the argument."""
         zero_grad = self.optimizer.zero_grad
-        kept = {} if set_to_none else {p: p.grad for p in self.parameters()}
+        kept = {} if set_to_none else {p: p.grad for p in self.parameters() if p.grad is not None}
         if getattr(zero_grad, "__func__", None) is not Optimizer.zero_grad:
             if "set_to_none" in inspect.signature(zero_grad).parameters:
                 zero_grad(set_to_none=set_to_none)
             else:
                 zero_grad()
-        self.drop_gradients()
+        if not set_to_none:
+            for parameter, slot in self.hidden.items():
+                if slot.grad is not None:
+                    kept.setdefault(parameter, torch.empty_like(parameter))
+            kept = {p: _blank(p, dimensions) for p, dimensions in self.unsaved.items()} | kept
+        clear(self.slots(), set_to_none=True)
         for parameter, gradient in kept.items():
-            parameter.grad = None if gradient is None else gradient.detach().zero_()
+            parameter.grad = gradient.detach().zero_()
+        if self.unsaved:
+            self.unsaved = {}
 
-    def reopen(self) -> None:
-        self.count, self.weight, self.settled, self.edited = 0, 0.0, None, False
-        self.clips = []
 
-    def forget_micro_batch(self) -> None:
-        self.backwards, self.latest_weight = 0, 0.0
-        self.reached = []
-
-    def put_aside(self) -> None:
-        """Keep the window's gradients apart from those of a backward that may be a stray."""
-        for slot in self.slots():
-            if (gradient := slot.grad) is not None:
-                # Its memory may be a DDP bucket's, which will be written again.
-                self.set_aside[slot] = Held(gradient.clone())
-        self.drop_gradients()
-
-    def take_back(self, keep_new: bool) -> None:
-        if not keep_new:
-            self.drop_gradients()
-            self.forget_micro_batch()
-        for slot, held in self.set_aside.items():
-            new = slot.grad
-            slot.grad = held.grad if new is None or held.grad is None else held.grad + new
-        self.set_aside = {}
-        self.stamp = self.take_stamp()
+def fingerprint(slots: Iterable[GradientSlot]) -> int:
+    """A number that changes whenever a gradient does, and is 0 if there are none."""
+    gradients = [slot.grad for slot in slots]
+    return sum([id(g) + g._version for g in gradients if g is not None])
 
 
 def clear(slots: Iterable[GradientSlot], set_to_none: bool) -> None:
     for slot in slots:
         if (gradient := slot.grad) is not None:
             slot.grad = None if set_to_none else gradient.detach().zero_()
+
+
+def _blank(parameter: Tensor, sparse_dimensions: int) -> Tensor:
+    zeros = torch.zeros_like(parameter)
+    return zeros.to_sparse(sparse_dimensions) if sparse_dimensions else zeros

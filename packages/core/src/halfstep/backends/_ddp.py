@@ -8,7 +8,7 @@ called directly, any number of times and through any of its methods.
 import functools
 import inspect
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,7 +20,12 @@ from torch.nn.parallel import DistributedDataParallel
 from halfstep._protocols import Collectives
 from halfstep._ranks.faults import waiting
 from halfstep._text import suggest
-from halfstep.backends._reducers import SoloReducer, copy_from_main
+from halfstep.backends._reducers import (
+    SoloReducer,
+    beside_the_model,
+    copy_from_main,
+    sparse_weights,
+)
 
 _FIXED_OPTIONS = {"module", "device_ids", "output_device", "process_group", "device_mesh"}
 _OPTIONS = {*inspect.signature(DistributedDataParallel).parameters, "comm_hook"} - _FIXED_OPTIONS
@@ -37,11 +42,11 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 
 class _Holder(nn.Module):
-    def __init__(self, module: nn.Module, count: int, device: torch.device) -> None:
+    def __init__(self, parameters: list[nn.Parameter], device: torch.device) -> None:
         super().__init__()
         # Its gradient marks the parameters that this rank used, and rides in the last bucket.
-        self.used = nn.Parameter(torch.zeros(count, device=device))
-        self.module = module
+        self.used = nn.Parameter(torch.zeros(len(parameters), device=device))
+        self.held = nn.ParameterList(parameters)
 
     def forward(self, _: None) -> None:
         pass
@@ -80,50 +85,78 @@ class DdpReducer(SoloReducer):
         self._options[next(name for name in _BUFFER_OPTIONS if name in _OPTIONS)] = False
         self._comm_hook = self._options.pop("comm_hook", None)
         self._parameters: list[nn.Parameter] = []
-        self._known: set[int] = set()
+        self._trained: set[Tensor] = set()
+        self._kinds: dict[nn.Parameter, tuple[torch.Size, torch.dtype]] = {}
         self._hooks: list[Any] = []
         self._ready: set[int] = set()
         self._owed = True
-        if any(p.requires_grad for p in module.parameters()):
-            self._build()
-        else:
-            for parameter in module.parameters():
-                copy_from_main([parameter], collectives, device)
-        copy_from_main(module.buffers(), collectives, device)
+        self._buffers: set[Tensor] = set()
+        self.refresh(())
+
+    def refresh(self, keep_fp32: Collection[str]) -> None:
+        """Make what is new equal on all ranks, and build DDP over what trains now."""
+        module, first = self._module, not self._kinds
+        kinds = {p: (p.shape, p.dtype) for p in module.parameters()}
+        changed = [p for p, kind in kinds.items() if self._kinds.get(p) != kind]
+        for parameter in changed:
+            if parameter in self._trained:
+                _forget_shape(parameter)
+        self._kinds = kinds
+        self._build()
+        # DDP has shared those that it holds, the first time, unless it was told not to.
+        shared = set(self._parameters) if first else set()
+        for parameter in changed:
+            if parameter not in shared:
+                copy_from_main([parameter], self._collectives, self._device)
+        new = [buffer for buffer in module.buffers() if buffer not in self._buffers]
+        copy_from_main(new, self._collectives, self._device)
+        self._buffers = set(module.buffers())
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = []
+        self._ddp: Any = None
 
     @contextmanager
     def during_backward(self, last: bool, alone: bool) -> Iterator[None]:
         self._owed = True
         # Two models' buckets could fill in different orders on different ranks.
         overlapping = last and alone and self._arm()
-        yield
+        with self._tables.during_backward(last, alone):
+            yield
         if overlapping:
             self._finish()
 
     def reduce(self) -> None:
         if self._owed and self._arm():
             self._finish()
+        self._tables.reduce()
 
     def _build(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._parameters = [p for p in self._module.parameters() if p.requires_grad]
-        self._known = set(map(id, self._parameters))
-        self._holder = _Holder(self._module, len(self._parameters), self._device)
-        with waiting("the broadcast of the model's weights", self._timeout):
-            self._ddp = DistributedDataParallel(self._holder, **self._options)
-        if self._comm_hook is not None:
-            self._ddp.register_comm_hook(None, self._comm_hook)
+        self.close()
+        module, sparse = self._module, sparse_weights(self._module)
+        trained = [p for p in module.parameters() if p.requires_grad]
+        self._trained = set(trained)
+        self._parameters = [p for p in trained if p not in sparse]
+        tables = [p for p in trained if p in sparse]
+        self._tables = beside_the_model(tables, module, self._collectives, self._device)
+        if self._parameters:
+            self._holder = _Holder(self._parameters, self._device)
+            with waiting("the broadcast of the model's weights", self._timeout):
+                self._ddp = DistributedDataParallel(self._holder, **self._options)
+            if self._comm_hook is not None:
+                self._ddp.register_comm_hook(None, self._comm_hook)
+        # From now on, DDP's own broadcast would spoil what a forward has saved.
+        self._options["init_sync"] = False
         self._hooks = [
             get_gradient_edge(p).node.register_hook(functools.partial(_note, self._ready, index))
             for index, p in enumerate(self._parameters)
         ]
 
     def _arm(self) -> bool:
-        if any(p.requires_grad and id(p) not in self._known for p in self._module.parameters()):
-            # Something was unfrozen. A broadcast now would spoil what forward has saved.
-            self._options["init_sync"] = False
-            self._build()
+        if any(p.requires_grad and p not in self._trained for p in self._module.parameters()):
+            self._build()  # something was unfrozen
         if not self._parameters:
             return False
         with torch.enable_grad(), waiting("the reduction of gradients", self._timeout):
@@ -155,3 +188,10 @@ class DdpReducer(SoloReducer):
 
 def _note(ready: set[int], index: int, *_: Any) -> None:
     ready.add(index)
+
+
+def _forget_shape(parameter: Tensor) -> None:
+    """Autograd's node for a parameter keeps its old shape until it sees another dtype."""
+    values = parameter.data
+    parameter.data = values.new_empty(0, dtype=torch.complex64)
+    parameter.data = values

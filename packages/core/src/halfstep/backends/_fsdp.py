@@ -1,7 +1,6 @@
 """Sharding by FSDP2."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,16 +13,20 @@ from torch.distributed.tensor import DTensor, Partial
 
 from halfstep._protocols import Collectives, GradientSlot
 from halfstep._ranks.faults import waiting
-from halfstep.backends._reducers import MeanReducer, copy_from_main
-from halfstep.backends._shard_options import ShardOptions, parse_shard
+from halfstep.backends._fsdp_removal import Traces, shards_hidden
+from halfstep.backends._fsdp_units import choose_units, has_forward
+from halfstep.backends._reducers import beside_the_model, copy_from_main, sparse_weights
+from halfstep.backends._repair import Repair
+from halfstep.backends._shard_options import parse_shard
 
 
 class _Slot:
     """Where FSDP keeps a gradient that it has not reduced yet. It has no public name for that."""
 
-    def __init__(self, fsdp_parameter: Any) -> None:
+    def attach(self, fsdp_parameter: Any) -> "_Slot":
         self._owner = fsdp_parameter
         self._unsharded: Tensor = fsdp_parameter._unsharded_param
+        return self
 
     @property
     def requires_grad(self) -> bool:
@@ -53,10 +56,10 @@ class ShardReducer:
         keep_fp32: Collection[str],
         timeout: float | None,
     ) -> None:
-        options = parse_shard(shard)
         self._module: Any = module
+        self._options, self._dtype = parse_shard(shard), dtype
         self._collectives, self._device, self._timeout = collectives, device, timeout
-        if not _has_forward(module):
+        if not has_forward(module):
             raise ValueError(
                 f"A {type(module).__name__} has no forward in which to gather its weights. "
                 "Prepare its children, each as a model."
@@ -66,48 +69,87 @@ class ShardReducer:
                 "Part of this model is sharded already. Models that share weights cannot be "
                 "sharded apart: make them one module, and prepare that."
             )
-        units = _choose_units(module, options, keep_fp32)
-        for parameter in module.parameters():
-            copy_from_main([parameter], collectives, device)
-        copy_from_main(module.buffers(), collectives, device)
-
-        scalars = [p for p in module.parameters() if p.ndim == 0]  # FSDP cannot split these
-        self._scalars = MeanReducer(scalars, collectives, device)
-        mesh = init_device_mesh(device.type, (collectives.world_size,))
-        for unit, cast in units.items():
-            policy = MixedPrecisionPolicy(
-                param_dtype=dtype if cast else None,
-                reduce_dtype=torch.float32 if cast else None,
-                cast_forward_inputs=False,
-            )
-            fully_shard(
-                unit,
-                mesh=mesh,
-                mp_policy=policy,
-                reshard_after_forward=options.reshard_after_forward,
-                ignored_params=set(scalars),
-            )
-            # On torch 2.8, gloo takes a request for the mean as one for the sum.
-            unit.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
-        self._slots = {p.sharded_param: _Slot(p) for unit in units for p in _gather_once(unit)}
-        self.used: set[Tensor] = set()
-        """The parameters that this rank gave a gradient, as opposed to a blank."""
+        self._mesh = init_device_mesh(device.type, (collectives.world_size,))
+        self._slots: dict[Any, _Slot] = {}
+        self._placeholders: set[Tensor] = set()
+        self._traces: Traces | None = None
         self._owed, self._overlapped = True, False
+        self.refresh(keep_fp32)
+
+    def refresh(self, keep_fp32: Collection[str]) -> None:
+        """FSDP fixes its units and dtypes for good, so a model that has changed is wrapped anew.
+
+        The shards that exist stay as they are, and nothing is gathered.
+        """
+        module = self._module
+        units = choose_units(module, self._options, keep_fp32)
+        if self._traces is not None:
+            self._traces.remove()
+        whole = [p for p in module.parameters() if not isinstance(p, DTensor)]
+        for parameter in whole:
+            copy_from_main([parameter], self._collectives, self._device)
+        copy_from_main(module.buffers(), self._collectives, self._device)
+        # FSDP can neither split a scalar nor reduce a sparse gradient.
+        sparse = sparse_weights(module)
+        replicated = [p for p in whole if p.ndim == 0 or p in sparse]
+        self._replicated = beside_the_model(replicated, module, self._collectives, self._device)
+
+        earlier, self._traces = self._slots, Traces(module)
+        unreduced = {p: slot.grad for p, slot in earlier.items()} | {p: p.grad for p in whole}
+        repair = Repair(module)
+        with shards_hidden(module):
+            for unit, cast in units.items():
+                self._shard(unit, cast, set(replicated))
+        records = [record for unit in units for record in _gather_once(unit)]
+        self._traces.finish()
+        self._units = list(units)
+        self._slots = {
+            each.sharded_param: earlier.get(each.sharded_param, _Slot()).attach(each)
+            for each in records
+        }
+        for old, new in repair.restore_ties(module).items():
+            if new in self._slots:
+                self._slots[new].grad = unreduced.get(old)
+        self._owed, self._overlapped = True, False
+
+    def _shard(self, unit: Any, cast: bool, replicated: set[Any]) -> None:
+        policy = MixedPrecisionPolicy(
+            param_dtype=self._dtype if cast else None,
+            reduce_dtype=torch.float32 if cast else None,
+            cast_forward_inputs=False,
+        )
+        fully_shard(
+            unit,
+            mesh=self._mesh,
+            mp_policy=policy,
+            reshard_after_forward=self._options.reshard_after_forward,
+            ignored_params=replicated,
+        )
+        # On torch 2.8, gloo takes a request for the mean as one for the sum.
+        unit.set_force_sum_reduction_for_comms(True)
 
     def hidden_slots(self) -> Mapping[nn.Parameter, GradientSlot]:
         return self._slots
+
+    def placeholders(self) -> set[Tensor]:
+        return self._placeholders
+
+    def drop_copies(self) -> None:
+        for unit in self._units:
+            unit.reshard()  # type: ignore[operator]
 
     @contextmanager
     def during_backward(self, last: bool, alone: bool) -> Iterator[None]:
         self._owed, self._overlapped = True, last
         self._module.set_requires_gradient_sync(last)
         with ExitStack() as stack, waiting("the sharded backward", self._timeout):
-            stack.enter_context(self._scalars.during_backward(last, alone))
-            absent = [
-                p for p, s in self._slots.items() if last and s.requires_grad and s.grad is None
-            ]
-            blanks = {parameter: self._fill_blank(parameter, stack) for parameter in absent}
-            self.used = {p for p in self._slots if p not in blanks or p.grad is not None}
+            stack.enter_context(self._replicated.during_backward(last, alone))
+            blanks = {}
+            for parameter, slot in self._slots.items() if last else ():
+                if slot.grad is not None:
+                    self._placeholders.discard(parameter)
+                elif parameter.requires_grad:
+                    blanks[parameter] = self._fill_blank(parameter, stack)
             yield
         for parameter, blank in blanks.items():
             if self._slots[parameter].grad is blank:  # backward never came to this model
@@ -118,10 +160,13 @@ class ShardReducer:
         if not self._owed:
             return
         self._owed = False
-        for unit in self._module.modules():
-            getattr(unit, "reshard", lambda: None)()  # no stale copy may outlive the update
-        self._scalars.reduce()
-        local = [[s.grad is not None, p in self.used] for p, s in self._slots.items()]
+        self.drop_copies()  # no stale copy may outlive the update
+        self._replicated.reduce()
+        local = [
+            [slot.grad is not None, p not in self._placeholders and _has_all_it_can(p)]
+            for p, slot in self._slots.items()
+        ]
+        self._placeholders.clear()
         anywhere = self._collectives.all_reduce(torch.tensor(local).float().to(self._device), "max")
         # Reading costs a sync, and is needed only after an early close or with unused parameters.
         in_doubt = not self._overlapped or any(pending or not used for pending, used in local)
@@ -140,12 +185,14 @@ class ShardReducer:
         slot = self._slots[parameter]
         blank = torch.zeros((), dtype=parameter.dtype, device=self._device).expand(parameter.shape)
         slot.grad = blank
+        if parameter.grad is None:
+            self._placeholders.add(parameter)
         hook = slot.register_hook(functools.partial(self._make_room, parameter, blank))
         stack.callback(hook.remove)
         return blank
 
     def _make_room(self, parameter: nn.Parameter, blank: Tensor, gradient: Tensor) -> None:
-        self.used.add(parameter)
+        self._placeholders.discard(parameter)
         slot = self._slots[parameter]
         if slot.grad is blank:
             slot.grad = blank.clone(memory_format=torch.contiguous_format)
@@ -162,62 +209,13 @@ class ShardReducer:
         parameter.grad = mean if parameter.grad is None else parameter.grad + mean
 
 
+def _has_all_it_can(parameter: Tensor) -> bool:
+    return parameter.grad is not None or not parameter.requires_grad
+
+
 def _gather_once(unit: Any) -> list[Any]:
     """FSDP's records of a unit's parameters, which are complete only after a first gather."""
     unit.unshard()
     unit.reshard()
     group = unit._get_fsdp_state()._fsdp_param_group
     return group.fsdp_params if group else []
-
-
-def _choose_units(
-    root: nn.Module, options: ShardOptions, keep_fp32: Collection[str]
-) -> dict[nn.Module, bool]:
-    """The modules to shard, children first, and whether each gathers its weights in 16 bits."""
-    named = dict(root.named_modules())
-    if options.wrap is None:
-        chosen = set(_blocks(root))
-    else:
-        selects = options.selector()
-        chosen = {module for name, module in named.items() if name and selects(name, module)}
-        if not chosen:
-            raise ValueError(f"shard's wrap={options.wrap!r} selects no module of this model.")
-    wide: set[nn.Module] = set()
-    if options.cast_parameters:
-        wide = {module for name in keep_fp32 for module in root.get_submodule(name).modules()}
-        wide |= {m for m in named.values() if isinstance(m, nn.modules.batchnorm._NormBase)}
-        chosen |= {
-            c
-            for m in named.values()
-            if m not in wide or not _has_forward(m)
-            for c in m.children()
-            if c in wide
-        }
-
-    uses = Counter(p for _, p in root.named_parameters(remove_duplicate=False))
-
-    def can_stand_alone(module: nn.Module) -> bool:
-        """Tied weights must share a unit, so a module that lends one out stays with its parent."""
-        own = Counter(p for _, p in module.named_parameters(remove_duplicate=False))
-        return _has_forward(module) and bool(own) and all(uses[p] == n for p, n in own.items())
-
-    units = [m for m in reversed(named.values()) if m in chosen and can_stand_alone(m)]
-    # A wide module that stays with its parent keeps the parent's weights wide too.
-    stranded = {m for m in wide & chosen if m not in units and list(m.parameters())}
-    return {
-        unit: options.cast_parameters and unit not in wide and stranded.isdisjoint(unit.modules())
-        for unit in [*units, root]
-    }
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists of layers: a transformer's blocks, a ResNet's stages."""
-    for child in module.children():
-        if isinstance(module, (nn.ModuleList, nn.Sequential)) and _has_forward(child):
-            yield child
-        else:
-            yield from _blocks(child)
-
-
-def _has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward

@@ -161,18 +161,33 @@ def _best(precision: object) -> str:
     )
 
 
+def option_names(owner: Any) -> set[str]:
+    """The keywords that a class is made with, its bases' too if it passes others on."""
+    return {p.name for parameters in _signatures(owner) for p in parameters if not _is_star(p)}
+
+
+def _signatures(owner: Any) -> list[list[inspect.Parameter]]:
+    found = []
+    for base in getattr(owner, "__mro__", ())[:-1]:
+        if "__init__" in vars(base):
+            found.append(list(inspect.signature(base.__init__).parameters.values())[1:])
+            if not _passes_keywords_on(found[-1]):
+                break
+    return found
+
+
+def _is_star(parameter: inspect.Parameter) -> bool:
+    return parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+
+
+def _passes_keywords_on(parameters: list[inspect.Parameter]) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
 def _check_options(name: str, backend_class: Any, options: dict[str, Any]) -> None:
-    known: set[str] = set()
-    for base in getattr(backend_class, "__mro__", ())[:-1]:
-        if "__init__" not in vars(base):
-            continue
-        parameters = list(inspect.signature(base.__init__).parameters.values())[1:]
-        known.update(p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
-        if all(p.kind is not p.VAR_KEYWORD for p in parameters):
-            break
-    else:
+    if all(map(_passes_keywords_on, _signatures(backend_class))):
         return  # it takes any keyword, and judges them itself
-    known.discard("precision")
+    known = option_names(backend_class) - {"precision"}
     for option in sorted(options.keys() - known):
         raise TypeError(
             f"The {name} backend has no option {option!r}.{suggest(option, known)} "

@@ -1,6 +1,7 @@
 """The one repair for everything that replaces Parameter objects: a move, a conversion, sharding."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +40,7 @@ def rebind(optimizer: Optimizer, successors: Mapping[Tensor, Tensor]) -> None:
                         state[key] = follow(value, new)
 
 
-def adopt(module: nn.Module, successors: Mapping[Tensor, Tensor]) -> None:
+def adopt(module: nn.Module, successors: Mapping[Any, Tensor]) -> None:
     """Follow the parameters that this module shares with one that has already moved."""
     for name, old in list(module.named_parameters(remove_duplicate=False)):
         if old in successors:

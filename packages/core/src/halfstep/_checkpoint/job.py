@@ -1,4 +1,4 @@
-"""Everything that one Runtime has prepared."""
+"""What a checkpoint is taken of: everything that one Runtime has prepared."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,10 +6,9 @@ from typing import Any
 from torch import nn
 
 from halfstep._data.loader import PreparedLoader
+from halfstep._loop.adapter import LoopAdapter
+from halfstep._loop.scheduler import PreparedScheduler
 from halfstep._protocols import Backend
-from halfstep._runtime.optimizer import PreparedOptimizer
-from halfstep._runtime.scheduler import PreparedScheduler
-from halfstep._step.stepper import Stepper
 
 
 @dataclass
@@ -17,9 +16,13 @@ class Job:
     """The lists are in the order of preparation, and `models` holds the user's own modules."""
 
     backend: Backend
-    stepper: Stepper
+    loop: LoopAdapter
     models: list[nn.Module] = field(default_factory=list)
-    optimizers: list[PreparedOptimizer] = field(default_factory=list)
     schedulers: list[PreparedScheduler] = field(default_factory=list)
     loaders: list[PreparedLoader] = field(default_factory=list)
     registered: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def optimizers(self) -> list[Any]:
+        """The user's own."""
+        return [window.optimizer for window in self.loop.engine.windows]

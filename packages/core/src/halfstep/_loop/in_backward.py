@@ -1,15 +1,15 @@
 """Optimizers, such as LOMO, that update each parameter during backward and keep no gradients."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep._step.stepper import Stepper
-from halfstep._step.update import NONFINITE, ZERO_WEIGHT
-from halfstep._step.weights import parse_weight
-from halfstep._step.window import StepResult, Window
+from halfstep._step.engine import Engine
+from halfstep._step.verdict import NONFINITE, ZERO_WEIGHT, Verdict
+from halfstep._step.window import Window
 
 
 def updates_in_backward(optimizer: Optimizer) -> bool:
@@ -17,15 +17,15 @@ def updates_in_backward(optimizer: Optimizer) -> bool:
 
 
 def refuse_what_it_cannot_do(
-    optimizer: Optimizer, stepper: Stepper, others: int, guard_was_asked: bool
+    optimizer: Optimizer, engine: Engine, accumulates: bool, others: int, guard_was_asked: bool
 ) -> None:
-    settings = stepper.settings
+    clips = engine.settings.max_grad_norm is not None
     conflicts = {
-        "accumulate. Set accumulate=1": settings.accumulate > 1,
-        "take max_grad_norm. Pass clip_grad_norm to it instead": settings.max_grad_norm is not None,
-        "undo an fp16 overflow. Use bf16": stepper.units.scaling,
+        "accumulate. Set accumulate=1": accumulates,
+        "take max_grad_norm. Pass clip_grad_norm to it instead": clips,
+        "undo an fp16 overflow. Use bf16": engine.units.scaling,
         "skip on its gradients. Leave skip_nonfinite unset": guard_was_asked,
-        "average gradients over ranks. Run one process": stepper.units.world_size > 1,
+        "average gradients over ranks. Run one process": engine.backend.collectives.world_size > 1,
         "share a Runtime with another optimizer. Give it its own": others > 0,
     }
     for conflict, present in conflicts.items():
@@ -35,23 +35,24 @@ def refuse_what_it_cannot_do(
 
 
 def backward_and_update(
-    stepper: Stepper, window: Window, loss: Tensor, weight: object, **options: Any
+    engine: Engine, window: Window, loss: Tensor, weight: object, options: Mapping[str, Any]
 ) -> None:
     optimizer: Any = window.optimizer
     if options:
         raise ValueError(
             f"{type(optimizer).__name__} runs the backward, and takes no {list(options)}."
         )
-    if stepper.watch.active:
-        stepper.watch.loss(loss)
-    if weight is not None and parse_weight(weight) == 0:
-        result = StepResult("skipped", 1.0, reason=ZERO_WEIGHT)
-    elif stepper.settings.guard and not math.isfinite(loss.detach()):
-        result = StepResult("skipped", 1.0, reason=NONFINITE)
+    if engine.watch.active:
+        engine.watch.loss(loss)
+    tally = engine.tally(loss, 1.0 if weight is None else engine.numbers.weight(weight))
+    verdict, reason = Verdict(1.0, None, None, tally.weight, tally.loss), None
+    if tally.weight == 0:
+        reason = ZERO_WEIGHT
+    elif engine.settings.guard and not math.isfinite(loss.detach()):
+        reason = NONFINITE
     else:
         if getattr(optimizer, "clip_grad_norm", None):
             optimizer.grad_norm(loss)  # a first backward, which only measures
         optimizer.fused_backward(loss, optimizer.param_groups[0]["lr"])
-        result = StepResult("applied", 1.0)
-    stepper.finish(window, result)
-    stepper.backend.flush()
+    engine.finish(window, verdict, reason)
+    engine.backend.flush()

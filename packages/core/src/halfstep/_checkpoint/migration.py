@@ -1,0 +1,70 @@
+"""Reads the state of an earlier format version as the current one's."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+# Version 1's unit until a weight above 0 had come.
+_UNSET_UNIT = 1e-30
+
+
+def from_version_1(local: Mapping[str, Any], world_size: int) -> dict[str, Any]:
+    """Version 2 split `accumulation` into `engine` and `loop`, and changed nothing else."""
+    old = local["accumulation"]
+    accumulate, unit = old["accumulate"], old["unit"]
+    weighted = accumulate > 1 or world_size > 1
+    engine = {
+        **{key: old[key] for key in ("scale", "unit_is_shared", "overflowed")},
+        "size": accumulate,
+        "weighted": weighted,
+        "unit": 0.0 if isinstance(unit, float) and unit <= _UNSET_UNIT else unit,
+        "statistics": [],
+        "windows": [_window(window, weighted) for window in old["windows"]],
+    }
+    loop = {
+        "accumulate": accumulate,
+        "first_accumulate": accumulate,
+        "optimizers": [_optimizer(window) for window in old["windows"]],
+        "batch_drawn": any(window["batch_drawn"] for window in old["windows"]),
+    }
+    rest = {key: value for key, value in local.items() if key != "accumulation"}
+    return rest | {"engine": engine, "loop": loop}
+
+
+def _window(old: Mapping[str, Any], weighted: bool) -> dict[str, Any]:
+    pending, settled = old["pending_weights"], old["settled"]
+    weight = pending[0] if pending else old["latest_weight"]
+    share = weight if weighted or not isinstance(weight, float) else float(weight > 0)
+    aside = any(gradient is not None for slots in old["set_aside"] for gradient in slots)
+    return {
+        **{key: old[key] for key in ("updates", "gradients", "closed", "idle")},
+        "last_step": old["last_step"] | {"weight": None, "loss_sum": math.nan},
+        "ended": _tally(old["micro_batches"], old["weight"], old["weight"]),
+        "current": _tally(min(old["backwards"], 1), weight, share),
+        "reached": bool(pending),
+        "unscaled": settled and {"norm": settled["norm"], "share": settled["total_weight"]},
+        "set_aside": old["set_aside"] if aside else None,
+        "spent": [],
+        "placeholders": old["unused"],
+    }
+
+
+def _tally(count: int, weight: Any, share: Any) -> dict[str, Any]:
+    """Losses were not saved."""
+    if not count:
+        return {"micro_batches": 0, "weight": 0.0, "share": 0.0, "loss": 0.0}
+    return {"micro_batches": count, "weight": weight, "share": share, "loss": math.nan}
+
+
+def _optimizer(old: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        **{key: old[key] for key in ("steps", "backwards", "awaits_zero_grad", "closed_early")},
+        "weight": old["pending_weights"][0] if old["pending_weights"] else None,
+        "last_batch": old["last_batch"] and bool(old["pending_weights"]),
+        "set_to_none": True,
+        "edits_gradients": False,
+        "lost_clip": old["owes_clip"],
+        "clips": [],
+        "usual_clips": [],
+        "follows": {"loader": None, "repeats": False, "draws_ahead": False},
+    }

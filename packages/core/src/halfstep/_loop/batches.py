@@ -1,0 +1,157 @@
+"""What prepared loaders have yielded, and which of their batches a loss came from.
+
+A prepared model marks its outputs with the batches whose tensors it was given, so autograd's graph
+leads from a loss back to them. No tensor is changed or kept alive for that.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from halfstep._step.backward import nodes_behind
+from halfstep._tree import map_leaves, tensors_in
+
+
+@dataclass(eq=False)
+class Source:
+    """One prepared loader."""
+
+    closes_windows: bool = True
+
+
+@dataclass(eq=False)
+class Pass:
+    """One iteration over a loader. Times are counts of all loaders' batches."""
+
+    source: Source
+    began_at: int
+    drawn_at: int = 0
+    drawn: int = 0
+    running: bool = True
+    complete: bool = False
+    """Whether its last batch has been drawn."""
+    first_filler: int | None = None
+    first_uneven: int | None = None
+    """The first batch in whose round any rank has a filler."""
+    evaluated: int | None = None
+    """The latest batch that a model took without gradients."""
+
+    @property
+    def newest(self) -> "Batch":
+        return Batch(self, self.drawn - 1)
+
+
+class Batch(NamedTuple):
+    of: Pass
+    number: int
+
+    @property
+    def last(self) -> bool:
+        return self.of.complete and self.number == self.of.drawn - 1
+
+    @property
+    def filler(self) -> bool:
+        return self.of.first_filler is not None and self.number >= self.of.first_filler
+
+    @property
+    def uneven(self) -> bool:
+        return self.of.first_uneven is not None and self.number >= self.of.first_uneven
+
+    @property
+    def evaluated(self) -> bool:
+        return self.of.evaluated == self.number
+
+
+class Origin(NamedTuple):
+    batches: frozenset[Batch] = frozenset()
+    unknown: bool = True
+    """Whether some model was given tensors that no loader yielded, such as transformed ones."""
+
+
+class Batches:
+    def __init__(self) -> None:
+        self.sources: list[Source] = []
+        """In the order of preparation."""
+        self.running: list[Pass] = []
+        self.time = 0
+        self.ended_uneven = False
+        """Whether a pass that dealt a filler has ended."""
+        self._owners: Any = WeakIdKeyDictionary()
+        self._mark: object | None = None
+
+    def begin(self, source: Source) -> Pass:
+        self.running.append(Pass(source, self.time))
+        return self.running[-1]
+
+    def draw(self, current: Pass, contents: Any, last: bool, filler: bool, uneven: bool) -> Any:
+        """Note a batch, and return it with tensors that no other batch has."""
+        batch = Batch(current, current.drawn)
+        self.time += 1
+        current.drawn, current.drawn_at, current.complete = batch.number + 1, self.time, last
+        if filler and current.first_filler is None:
+            current.first_filler = batch.number
+        if uneven and current.first_uneven is None:
+            current.first_uneven = batch.number
+
+        def own(leaf: Any) -> Any:
+            if type(leaf) is Tensor and not leaf.requires_grad and not vars(leaf):
+                leaf = leaf.detach()  # a dataset may yield one tensor twice, or views of one
+            if _can_be_a_batch(leaf):
+                self._owners[leaf] = batch
+            return leaf
+
+        return map_leaves(own, contents)
+
+    def end(self, current: Pass) -> None:
+        current.running = False
+        self.running.remove(current)
+        self.ended_uneven |= current.first_uneven is not None
+
+    def forget(self, source: Source) -> None:
+        self.sources.remove(source)
+        for current in [each for each in self.running if each.source is source]:
+            self.end(current)
+
+    def note_call(self, inputs: Any, outputs: Any) -> None:
+        """A prepared model has run."""
+        if not self.time:
+            return
+        self._mark = self._mark or object()
+        given: set[Batch] = set()
+        map_leaves(lambda leaf: self._look_up(leaf, given), inputs)
+        origin = Origin(frozenset(given), False) if given else self.behind(tensors_in(inputs))
+        for tensor in tensors_in(outputs):
+            node: Any = tensor.grad_fn
+            if node is not None:
+                node.metadata[self._mark] = origin
+            elif len(given) == 1 and not tensor.requires_grad:
+                (self._owners[tensor],) = given  # a frozen model's features stand for the batch
+        if not torch.is_grad_enabled():
+            latest = [each.newest for each in self.running if each.drawn_at == self.time]
+            for batch in given or latest:
+                batch.of.evaluated = batch.number
+
+    def behind(self, tensors: Iterable[Tensor]) -> Origin:
+        if (mark := self._mark) is None:
+            return Origin()
+        nodes = nodes_behind(tensors, stop=lambda node: mark in node.metadata)
+        origins = [node.metadata[mark] for node in nodes if mark in node.metadata]
+        batches = frozenset(batch for origin in origins for batch in origin.batches)
+        return Origin(batches, not origins or any(origin.unknown for origin in origins))
+
+    def _look_up(self, leaf: Any, found: set[Batch]) -> Any:
+        if _can_be_a_batch(leaf):
+            base = leaf._base if isinstance(leaf, Tensor) else None
+            batch = self._owners.get(leaf) or (None if base is None else self._owners.get(base))
+            if batch is not None and batch.of.source in self.sources:
+                found.add(batch)
+        return leaf
+
+
+def _can_be_a_batch(leaf: Any) -> bool:
+    """A tensor, or an object that moves like one, as a batch of graphs does."""
+    return isinstance(leaf, Tensor) or bool(type(leaf).__weakrefoffset__ and hasattr(leaf, "to"))

@@ -1,0 +1,200 @@
+"""Joins models to the optimizers that train them, and again whenever either has changed."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from halfstep._checkpoint.job import Job
+from halfstep._divergence.trace import recomputing
+from halfstep._loop.in_backward import updates_in_backward
+from halfstep._protocols import Reducer, optional
+from halfstep._runtime.keep_fp32 import kept_names, matching_names, run_in_fp32
+from halfstep._runtime.upcast import upcast_trainable
+from halfstep.backends._reducers import MeanReducer
+from halfstep.backends._repair import Repair, adopt, rebind
+
+
+class Outline:
+    """What some parameters and layers were, in a form that is quick to compare on every forward."""
+
+    def __init__(self, lists: list[list[Tensor]], modules: Iterable[nn.Module]) -> None:
+        self._children = [layer._modules for module in modules for layer in module.modules()]
+        # Held, so that no new object takes one of their ids.
+        self._held = [*chain(*lists), *chain.from_iterable(map(dict.values, self._children))]
+        self._frozen = [p for p in chain(*lists) if not p.requires_grad]
+        self._taken = self._take(lists)
+
+    def differs(self, lists: list[list[Tensor]]) -> bool:
+        return self._take(lists) != self._taken or any(p.requires_grad for p in self._frozen)
+
+    def allow_for(self, trained: set[Tensor]) -> None:
+        """A GAN freezes and unfreezes its critic all the time, and only the first time matters."""
+        self._frozen = [p for p in self._frozen if p not in trained]
+
+    def _take(self, lists: list[list[Tensor]]) -> list[Any]:
+        layers = map(id, chain.from_iterable(map(dict.values, self._children)))
+        return [*layers, *[(id(p), p.size(), p.dtype) for parameters in lists for p in parameters]]
+
+
+@dataclass(eq=False)
+class _Wired:
+    reducer: Reducer
+    outline: Outline
+    tuned: set[Optimizer]
+
+
+class Wiring:
+    def __init__(self, job: Job, keep_fp32: tuple[str, ...], shard: Any) -> None:
+        self._job, self._keep_fp32, self._shard = job, keep_fp32, shard
+        self._models: dict[nn.Module, _Wired] = {}
+        self._loose_reducers: dict[tuple[int, ...], Reducer] = {}
+        self._successors: Any = WeakTensorKeyDictionary()
+        self._trained: set[Tensor] = set()
+        """The parameters that have needed gradients at some time."""
+        self._outline = Outline([], [])
+        self._checked = False
+
+    def add_model(self, module: nn.Module) -> nn.Module:
+        backend = self._job.backend
+        adopt(module, self._successors)
+        repair = Repair(module)
+        module, kept = self._make_ready(module, repair, place=True)
+        reducer = backend.distribute(module, self._shard, kept)
+        self._note(repair.restore_ties(module))
+        self._models[module] = _Wired(reducer, self._outline_of(module), set())
+        return module
+
+    def remove_model(self, module: nn.Module) -> None:
+        optional(self._models.pop(module).reducer, "close")()
+
+    def is_sharded(self, module: nn.Module) -> bool:
+        return bool(self._models[module].reducer.hidden_slots())
+
+    def drop_copies(self, module: nn.Module) -> None:
+        optional(self._models[module].reducer, "drop_copies")()
+
+    def refresh(self) -> None:
+        if self._outline.differs(self._groups()):
+            self.join()
+
+    def before_forward(self) -> None:
+        # A forward inside a backward recomputes an earlier one, which saw the model as it was.
+        if not recomputing():
+            self.refresh()
+            self._checked = True
+            self._job.loop.engine.statistics.before_forward()
+
+    def missed_a_change(self) -> bool:
+        """Call it before a backward, whose forward may have bypassed the prepared model."""
+        checked, self._checked = self._checked, False
+        return not checked and self._outline.differs(self._groups())
+
+    def join(self) -> None:
+        job, engine = self._job, self._job.loop.engine
+        engine.catch_up()
+        untouched = [w for w in engine.windows if w.take_fingerprint() == w.fingerprint]
+        for module, wired in self._models.items():
+            self.drop_copies(module)
+            if wired.outline.differs([list(module.parameters())]):
+                self._take_in_changes(module, wired)
+        self._rebind()
+        for window in engine.windows:
+            parameters = window.parameters()
+            upcast_trainable(parameters)
+            for module, wired in self._models.items():
+                trains_it = not set(parameters).isdisjoint(module.parameters())
+                if trains_it and window.optimizer not in wired.tuned:
+                    wired.tuned.add(window.optimizer)
+                    repair = Repair(module)
+                    job.backend.tune(module, window.optimizer)
+                    self._note(repair.restore_ties(module))
+                    wired.outline = self._outline_of(module)
+        self._rebind()
+        self._connect()
+        engine.note_gradients(untouched)
+
+        live = {*chain(*self._groups()), *(p for m in self._models for p in m.parameters())}
+        self._trained = {p for p in live if p.requires_grad or p in self._trained}
+        self._outline = Outline(self._groups(), self._models)
+        self._outline.allow_for(self._trained)
+        for wired in self._models.values():
+            wired.tuned &= set(job.optimizers)
+            wired.outline.allow_for(self._trained)
+
+    def _make_ready(
+        self, module: nn.Module, repair: Repair, place: bool
+    ) -> tuple[nn.Module, list[str]]:
+        backend = self._job.backend
+        upcast_trainable(module.parameters(), module)
+        kept = matching_names(module, self._keep_fp32)
+        if place:
+            module = backend.place(module, kept) if kept else backend.place(module)
+        repair.restore_ties(module)
+        if backend.precision != "fp32":
+            hooked = set(kept_names(module))
+            run_in_fp32(module, [name for name in kept if name not in hooked], backend.device.type)
+        return module, kept
+
+    def _take_in_changes(self, module: nn.Module, wired: _Wired) -> None:
+        """Layers were unfrozen, added, replaced or resized."""
+        backend, repair = self._job.backend, Repair(module)
+        tensors = chain(module.parameters(), module.buffers())
+        elsewhere = any(tensor.device.type != backend.device.type for tensor in tensors)
+        _, kept = self._make_ready(module, repair, place=elsewhere)
+        if refresh := optional(wired.reducer, "refresh"):
+            refresh(kept)
+        else:
+            optional(wired.reducer, "close")()
+            wired.reducer = backend.distribute(module, self._shard, kept)
+        self._note(repair.restore_ties(module))
+        wired.outline = self._outline_of(module)
+
+    def _note(self, successors: dict[Tensor, Tensor]) -> None:
+        """Remember replacements, for optimizers that were made before and are prepared later."""
+        for old, new in list(self._successors.items()):
+            self._successors[old] = successors.get(new, new)
+        self._successors.update({old: new for old, new in successors.items() if old is not new})
+
+    def _rebind(self) -> None:
+        for window in self._job.loop.engine.windows:
+            replaced = any(p in self._successors for p in window.parameters())
+            if replaced and updates_in_backward(window.optimizer):
+                raise ValueError(
+                    f"{type(window.optimizer).__name__} hooks the parameters that it was made "
+                    "with, and this backend replaced them. Make it after preparing the model."
+                )
+            rebind(window.optimizer, self._successors)
+
+    def _connect(self) -> None:
+        loop, backend = self._job.loop, self._job.backend
+        loop.find_sharers()
+        if loop.engine.settings.guard:
+            loop.engine.statistics.track(self._models)
+        if backend.collectives.world_size == 1:
+            return
+        models = {wired.reducer: set(m.parameters()) for m, wired in self._models.items()}
+        in_models = set().union(*models.values())
+        reducers, earlier, self._loose_reducers = {}, self._loose_reducers, {}
+        for window in loop.engine.windows:
+            own = window.parameters()
+            reducers[window] = [each for each, held in models.items() if not held.isdisjoint(own)]
+            # Such as a learned temperature. A shard that no model has is a replaced layer's.
+            if loose := [p for p in own if p not in in_models and not hasattr(p, "device_mesh")]:
+                key = tuple(map(id, loose))
+                reducer = self._loose_reducers.get(key) or earlier.get(key)
+                reducer = reducer or MeanReducer(loose, backend.collectives, backend.device)
+                reducers[window].append(self._loose_reducers.setdefault(key, reducer))
+        in_use = set(chain(*reducers.values()))
+        loop.engine.connect(reducers, one_model=len(in_use & models.keys()) <= 1)
+
+    def _groups(self) -> list[list[Tensor]]:
+        windows = self._job.loop.engine.windows
+        return [group["params"] for window in windows for group in window.optimizer.param_groups]
+
+    def _outline_of(self, module: nn.Module) -> Outline:
+        return Outline([list(module.parameters())], [module])

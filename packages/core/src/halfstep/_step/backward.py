@@ -1,0 +1,73 @@
+"""What surrounds one call of `loss.backward`."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep._protocols import optional
+from halfstep._step.numbers import Truth
+from halfstep._step.window import Window
+
+
+def nodes_behind(
+    tensors: Iterable[Tensor], stop: Callable[[Any], bool] = lambda node: False
+) -> Iterator[Any]:
+    """The autograd nodes that led to the tensors, as far as those at which to `stop`."""
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            yield node
+            if not stop(node):
+                waiting += [earlier for earlier, _ in node.next_functions]
+
+
+def starts_another_backward(loss: Tensor) -> bool:
+    """Reentrant checkpointing does, and can then finish one parameter's gradient twice."""
+    return any("Checkpoint" in type(node).__name__ for node in nodes_behind([loss]))
+
+
+@contextmanager
+def dropping_gradients(counts: Truth, windows: Sequence[Window]) -> Iterator[None]:
+    """Drop a backward's gradients unless it `counts`: a factor of 0 does not cancel a NaN."""
+    hook: Any = (
+        functools.partial(_select, counts) if isinstance(counts, Tensor) else torch.zeros_like
+    )
+    with ExitStack() as stack:
+        for slot in {slot: None for window in windows for slot in window.slots()}:
+            if getattr(slot, "requires_grad", True):
+                stack.callback(slot.register_hook(hook).remove)
+        yield
+
+
+def without_gradients(window: Window) -> list[Tensor]:
+    placeholders = set().union(*(optional(each, "placeholders")() for each in window.reducers))
+    return [
+        p
+        for p in window.parameters()
+        if (p.grad is None or p in placeholders)
+        and (p not in window.hidden or window.hidden[p].grad is None)
+    ]
+
+
+def leave_without_gradients(window: Window, parameters: list[Tensor]) -> None:
+    """Take back the zeros of a dropped backward, with which momentum and decay would go on."""
+    for parameter in parameters:
+        window.hidden.get(parameter, parameter).grad = None
+    for reducer in window.reducers:
+        optional(reducer, "placeholders")().update(reducer.hidden_slots().keys() & parameters)
+
+
+def _select(counts: Tensor, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:
+        return None
+    if gradient.is_sparse:
+        gradient = gradient.clone()
+        gradient._values().masked_fill_(~counts, 0.0)
+        return gradient
+    return torch.where(counts, gradient, 0.0)

@@ -1,0 +1,362 @@
+"""One whole step: add losses to a window, and close it.
+
+`add` runs a backward. `close` reduces the gradients, takes one verdict for all ranks, clips and
+updates. Once that verdict is on the host, `_record` counts the update and moves the loss scale.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halfstep._divergence.watch import Watch
+from halfstep._gradients import Gradients, Number, norm
+from halfstep._protocols import Backend, Reducer, Scaler
+from halfstep._step import backward
+from halfstep._step.numbers import Numbers, is_known, nonzero, where
+from halfstep._step.statistics import Statistics
+from halfstep._step.units import Units
+from halfstep._step.update import Updater
+from halfstep._step.verdict import ZERO_WEIGHT, StepResult, Verdict
+from halfstep._step.window import Held, Tally, Unscaled, Window, clear
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    size: int
+    """How many micro-batches a window is expected to have. Any other number is as exact."""
+    weighted: bool
+    """Whether an update can have several parts. If not, a weight matters only if it is 0."""
+    max_grad_norm: float | None
+    guard: bool
+
+
+class Engine:
+    def __init__(self, backend: Backend, scaler: Scaler, settings: Settings) -> None:
+        self.backend, self.scaler, self.settings = backend, scaler, settings
+        self.windows: list[Window] = []
+        self.reducers: list[Reducer] = []
+        self.numbers = Numbers(backend, settings.guard)
+        self.units = Units(self.numbers, backend.collectives, scaler, self.windows)
+        self.statistics = Statistics()
+        self.watch = Watch(backend)
+        self._updater = Updater(backend, self.numbers)
+        self._one_model = True
+
+    @property
+    def plain(self) -> bool:
+        """Whether `.grad` after a backward is what plain PyTorch would have there."""
+        return not (self.settings.weighted or self.units.scaling)
+
+    # The step
+
+    def add(
+        self, loss: Tensor, weight: Number, last: bool, separate: bool, options: Mapping[str, Any]
+    ) -> list[Window]:
+        """Run a backward, and return the windows that it reached.
+
+        A `separate` loss is a micro-batch of its own, and any other joins the one in progress.
+        `last` lets the ranks reduce while the backward runs.
+        """
+        windows, settings = self.windows, self.settings
+        self._need_the_scale()
+        for window in windows:
+            if window.unscaled is not None:
+                self._scale_again(window, window.unscaled)
+        if self.watch.active:
+            self.watch.loss(loss)
+        # Gradients that are set aside would miss a reduction that starts now.
+        last = last and bool(self.reducers) and all(w.set_aside is None for w in windows)
+        tally = self.tally(loss, weight, options.get("gradient"))
+        if settings.weighted:
+            self.units.follow(weight, settings.size, last)
+        scaled = self.numbers.times(loss, self.units.loss_factor(tally.share, settings.size))
+
+        reached = self._backward(scaled, weight, last, options)
+        for window in windows:
+            if not window.reached:
+                window.current, window.reached = tally, window in reached
+            elif window in reached:
+                combine = Tally.plus if separate else Tally.with_another_loss
+                window.current = combine(window.current, tally)
+            if not self.plain:
+                window.fingerprint = window.take_fingerprint()
+        return reached
+
+    def end_micro_batch(self, window: Window) -> None:
+        self._need_the_scale()
+        window.ended = window.ended.plus(
+            window.current if window.current.micro_batches else Tally(1)
+        )
+        window.forget_micro_batch()
+        window.last_step = StepResult(self.scaler.get_scale())
+
+    def close(self, window: Window, give_loss: bool = False) -> None:
+        """Update, or skip. With `give_loss`, the optimizer gets a closure for the window's loss."""
+        self._need_the_scale()
+        window.catch_up()  # the scheduler may owe a tick for the last update
+        optimizer, guard, limit = window.optimizer, self.settings.guard, self.settings.max_grad_norm
+        verdict, gradients = self.judge(window)
+        own_weight = window.ended.plus(window.current).weight
+        self.reopen(window)  # now, so that a loop which catches the optimizer's error can go on
+
+        if self.backend.dry_run() or not self._may_skip(own_weight, verdict):
+            reason = None
+        elif is_known(verdict.weight) and not verdict.weight:
+            reason = ZERO_WEIGHT
+        elif self._updater.can_skip_on_device(optimizer) and not self.watch.is_about_to_trace():
+            self._update_ahead_of_the_verdict(window, verdict, gradients)
+            return
+        else:
+            verdict = Verdict(*self.numbers.read(verdict))
+            reason = verdict.reason_to_skip(guard)
+        if reason is None:
+            closure = [lambda: self.numbers.tensor(verdict.loss / nonzero(verdict.weight))]
+            self._updater.step(optimizer, gradients, verdict.factor(limit), *closure * give_loss)
+        self.finish(window, verdict, reason)
+
+    def judge(self, window: Window) -> tuple[Verdict, Gradients]:
+        """Reduce the window's gradients and measure them, in one pass and with no read."""
+        wanted = self.settings.guard or self.settings.max_grad_norm is not None
+        if window.unscaled is None:
+            self._reduce(window)
+        gradients = window.gradients()
+        size, total = self._measure(window, gradients if wanted else None)
+        if window.unscaled is not None:
+            return Verdict(1.0, size, window.unscaled.norm, total.weight, total.loss), gradients
+        multiplier = self.units.multiplier(total.share, self.settings.size)
+        size = None if size is None else self.numbers.times(size, multiplier)
+        return Verdict(multiplier, size, size, total.weight, total.loss), gradients
+
+    def judge_now(self, window: Window) -> tuple[Verdict, str | None]:
+        """Read a verdict. Unless it gives a reason to skip, leave the true, clipped gradients."""
+        verdict, gradients = self.judge(window)
+        verdict, reason = Verdict(*self.numbers.read(verdict)), None
+        if self.backend.dry_run() or not (reason := verdict.reason_to_skip(self.settings.guard)):
+            gradients.multiply(self.numbers.operand(verdict.factor(self.settings.max_grad_norm)))
+            share = verdict.weight if self.settings.weighted else 1.0
+            window.unscaled = Unscaled(verdict.unclipped_norm, share)
+            self.note_gradients([window])
+        return verdict, reason
+
+    def finish(
+        self, window: Window, verdict: Verdict, reason: str | None, backed_off: bool = False
+    ) -> None:
+        """End a window whose verdict is known. `backed_off`: the scale has moved for it."""
+        window.last_step = StepResult(self.scaler.get_scale())
+        try:
+            self._record(window, window.last_step, verdict, reason, backed_off)
+        finally:
+            self.statistics.mend()
+
+    def _record(
+        self,
+        window: Window,
+        result: StepResult,
+        verdict: Verdict,
+        reason: str | None,
+        backed_off: bool = False,
+    ) -> None:
+        result._fill(verdict, reason)
+        window.updates += reason is None
+        if reason and math.isnan(verdict.weight):
+            raise ValueError(
+                "weight must be finite and at least 0, and one on the device was not. "
+                "Its window was skipped."
+            )
+        judged = self.settings.guard and reason != ZERO_WEIGHT
+        at_floor = self.scaler.at_floor()
+        if self.units.scaling:
+            self.units.window_closed(window, bool(reason) if judged and not backed_off else None)
+        if judged:
+            self.watch.record(window, reason is None, result.scale, at_floor)
+
+    def _update_ahead_of_the_verdict(
+        self, window: Window, verdict: Verdict, gradients: Gradients
+    ) -> None:
+        """The device skips by itself, and the host learns of it at `window.catch_up`."""
+        guard, limit = self.settings.guard, self.settings.max_grad_norm
+        read = self.numbers.read_later(verdict)
+        applies: Any = verdict.applies(guard)
+        undo = self._updater.step_if(applies, window.optimizer, gradients, verdict.factor(limit))
+        self.statistics.mend()
+        result = StepResult(self.scaler.get_scale(), window.catch_up)
+
+        def arrive() -> None:
+            verdict = Verdict(*read())
+            if reason := verdict.reason_to_skip(guard):
+                undo()
+            self._record(window, result, verdict, reason)
+
+        window.last_step, window.awaited = result, arrive
+
+    def _may_skip(self, own_weight: Number, verdict: Verdict) -> bool:
+        if self.settings.guard:
+            return True
+        weighs_for_sure = is_known(own_weight) and own_weight > 0
+        return not weighs_for_sure and (self.numbers.readable or is_known(verdict.weight))
+
+    def _need_the_scale(self) -> None:
+        if self.units.scaling:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        for window in self.windows:
+            window.catch_up()
+
+    # Its parts
+
+    def tally(self, loss: Tensor, weight: Number, gradient: Tensor | None = None) -> Tally:
+        value = loss.detach() if gradient is None else (loss.detach() * gradient.detach()).sum()
+        if value.ndim or value.dtype is not torch.float32:
+            value = value.reshape(()).float()
+        operand = self.numbers.operand(weight)
+        weighed = where(operand > 0, self.numbers.tensor(value) * operand, 0.0)
+        share = weight if self.settings.weighted else where(weight > 0, 1.0, 0.0)
+        return Tally(1, weight, share, weighed)
+
+    def _backward(
+        self, loss: Tensor, weight: Number, last: bool, options: Mapping[str, Any]
+    ) -> list[Window]:
+        windows, several = self.windows, len(self.windows) > 1
+        # If this weight alone decides on the update, a skip drops the gradients for free.
+        decides = not (self.settings.weighted or several)
+        decides = decides and (self.numbers.readable or is_known(weight))
+        counts = decides or self.numbers.operand(weight) > 0
+        if counts is True and not several and not self.reducers:
+            loss.backward(**options)
+            return windows
+        before = [window.take_fingerprint() for window in windows] if several else []
+        unused = {w: backward.without_gradients(w) for w in windows} if counts is False else {}
+        alone = last and self._one_model and not backward.starts_another_backward(loss)
+        with ExitStack() as stack:
+            for reducer in self.reducers:
+                stack.enter_context(reducer.during_backward(last, alone))
+            if counts is not True:
+                stack.enter_context(backward.dropping_gradients(counts, windows))
+            loss.backward(**options)
+            if several:
+                pairs = zip(windows, before, strict=True)
+                windows = [window for window, was in pairs if window.take_fingerprint() != was]
+            for window, parameters in unused.items():
+                backward.leave_without_gradients(window, parameters)
+        return windows
+
+    def _reduce(self, window: Window) -> None:
+        if window.reducers:
+            self.units.share(self.settings.size)
+            for reducer in window.reducers:
+                reducer.reduce()
+            self.note_gradients(self.windows)
+
+    def _measure(self, window: Window, gradients: Gradients | None) -> tuple[Any, Tally]:
+        """The gradients' norm and the window's tally, over all ranks and equal on each."""
+        device, ranks = self.backend.device, self.backend.collectives
+        own = window.ended.plus(window.current)
+        if ranks.world_size == 1:
+            return (None if gradients is None else norm(gradients.local, device)), own
+        square = 0.0 if gradients is None else gradients.square_share(device, ranks.world_size)
+        terms = torch.stack([self.numbers.tensor(n) for n in (square, own.weight, own.loss)])
+        square, weight, loss = ranks.all_reduce(terms, "sum")
+        return (None if gradients is None else square.sqrt()), Tally(1, weight, weight, loss)
+
+    # Other things that can happen to a window
+
+    def unscale(self, window: Window) -> None:
+        """Turn the gradients into the true ones ahead of `close`, and read nothing."""
+        self._need_the_scale()
+        self._reduce(window)
+        gradients = window.gradients()
+        size, total = self._measure(window, gradients)
+        multiplier = self.numbers.operand(self.units.multiplier(total.share, self.settings.size))
+        gradients.multiply(multiplier)
+        window.unscaled = Unscaled(size * multiplier, total.share)
+        window.fingerprint = window.take_fingerprint()
+
+    def _scale_again(self, window: Window, unscaled: Unscaled) -> None:
+        multiplier = self.units.multiplier(unscaled.share, self.settings.size)
+        window.gradients().multiply(self.numbers.operand(1 / multiplier))
+        window.unscaled = None
+
+    def reopen(self, window: Window) -> None:
+        window.ended, window.unscaled, window.spent = Tally(), None, True
+        window.forget_micro_batch()
+
+    def discard(self, window: Window, set_to_none: bool) -> None:
+        """Clear the gradients, and forget the losses that gave them."""
+        if window.reached:
+            self._need_the_scale()  # it may wait for this window, and all ranks must see that
+        window.zero_gradients(set_to_none)
+        self.reopen(window)
+        window.spent = False
+        window.fingerprint = 0 if set_to_none or self.plain else window.take_fingerprint()
+
+    def count_plain_backward(self, window: Window) -> None:
+        """Take gradients that did not come from `add`, which is exact while `plain`."""
+        window.current, window.reached = Tally(1, 1.0, 1.0, math.nan), True
+
+    def set_aside(self, window: Window) -> None:
+        """Keep the window's gradients apart from those of backwards that may be strays."""
+        held = ((slot, slot.grad) for slot in window.slots())
+        # A gradient's memory may be a DDP bucket's, which will be written again.
+        window.set_aside = {slot: Held(g.clone()) for slot, g in held if g is not None}
+        clear(window.slots(), set_to_none=True)
+        window.fingerprint = 0
+
+    def take_back(self, window: Window, keep_new: bool) -> None:
+        if not keep_new:
+            clear(window.slots(), set_to_none=True)
+            window.forget_micro_batch()
+        for slot, held in (window.set_aside or {}).items():
+            new = slot.grad
+            slot.grad = held.grad if new is None or held.grad is None else held.grad + new
+        window.set_aside = None
+        window.fingerprint = window.take_fingerprint()
+
+    def forget_micro_batch(self, window: Window) -> None:
+        """Its gradients were cleared, or taken by another optimizer."""
+        window.forget_micro_batch()
+        if not window.ended.micro_batches:
+            window.unscaled = None
+            self.note_gradients([window])
+
+    def note_gradients(self, windows: Sequence[Window]) -> None:
+        """Take the gradients, as they stand, for the engine's own work."""
+        for window in windows:
+            window.fingerprint = window.take_fingerprint()
+
+    # Setting up
+
+    def add_window(self, optimizer: Optimizer) -> Window:
+        self.catch_up()
+        self.windows.append(Window(optimizer, StepResult(self.scaler.get_scale())))
+        return self.windows[-1]
+
+    def remove_window(self, window: Window) -> None:
+        self.catch_up()
+        self.windows.remove(window)
+        self.units.closed.discard(window)
+        self.units.idle.discard(window)
+        self.watch.forget(window)
+
+    def connect(self, reducers: Mapping[Window, Sequence[Reducer]], one_model: bool) -> None:
+        """Say which reducers average each window's gradients, and whether just one model trains."""
+        for window, own in reducers.items():
+            parameters, window.reducers = set(window.parameters()), list(own)
+            slots = (pair for reducer in own for pair in reducer.hidden_slots().items())
+            window.hidden = {
+                parameter: slot for parameter, slot in slots if parameter in parameters
+            }
+        self.reducers = list(dict.fromkeys(each for own in reducers.values() for each in own))
+        self._one_model = one_model
+
+    def resize(self, size: int, weighted: bool) -> None:
+        """Only between windows."""
+        self.settings = dataclasses.replace(self.settings, size=size, weighted=weighted)
+        self.units.unit = 0.0
+        self.note_gradients(self.windows)

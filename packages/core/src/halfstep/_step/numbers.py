@@ -1,0 +1,105 @@
+"""Where the step's numbers live, and when they are read.
+
+A number is a float while the host knows it, and a 0-d tensor once it depends on the device. The
+engine does the same arithmetic on both, and only this file tells them apart.
+"""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep._gradients import Number
+from halfstep._protocols import Backend, optional
+
+Truth = bool | Tensor
+
+
+class Numbers:
+    def __init__(self, backend: Backend, guard: bool) -> None:
+        self._backend, self._lazy = backend, backend.lazy
+        self.asynchronous: bool = backend.lazy or optional(backend, "asynchronous")
+        """Whether reading makes the host wait, so that a late read is worth its trouble."""
+        self.readable = guard or not backend.lazy
+        """Whether the step may read at all. On a lazy device, only the guard is worth a read."""
+
+    def weight(self, given: object) -> Number:
+        """Check a user's weight. One on the device stays there, as NaN if it is invalid."""
+        if isinstance(given, Tensor):
+            if given.numel() != 1:
+                raise ValueError(f"weight must be one number, not a tensor of {(*given.shape,)}.")
+            device = self._backend.device
+            if given.device.type == device.type and (self.asynchronous or not given.is_cpu):
+                weight = given.detach().reshape(()).to(device, torch.float32)
+                return torch.where((weight >= 0) & (weight < math.inf), weight, math.nan)
+            given = given.reshape(()).tolist()
+        if not isinstance(given, numbers.Real):
+            raise TypeError(f"weight must be a number, such as a count of tokens, not {given!r}.")
+        if not 0 <= float(given) < math.inf:
+            raise ValueError(f"weight must be finite and at least 0, not {given!r}.")
+        return float(given)
+
+    def is_free(self, number: Number) -> bool:
+        """Whether the step can branch on it at no cost. A lazy device would compile each branch."""
+        return not self._lazy and is_known(number)
+
+    def tensor(self, number: Number) -> Tensor:
+        """The number on the device, without a wait."""
+        device = self._backend.device
+        if isinstance(number, Tensor):
+            return number if number.device == device else number.to(device)
+        if self._lazy:
+            # A scalar may be baked into the graph, and then a new value compiles again.
+            return torch.tensor([number]).to(device)[0]
+        return torch.full((), number, dtype=torch.float32, device=device)
+
+    def operand(self, number: Number) -> Number:
+        """The number in the form in which tensors are best multiplied by it."""
+        return self.tensor(number) if self._lazy else number
+
+    def times(self, tensor: Tensor, factor: Number) -> Tensor:
+        factor = self.operand(factor)
+        if is_known(factor) and factor == 1.0:
+            return tensor
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float32)) * factor
+
+    def read(self, values: Sequence[Any]) -> list[Any]:
+        """The values with floats for tensors, in one read that waits for the device."""
+        if not (tensors := [value for value in values if isinstance(value, Tensor)]):
+            return list(values)
+        joined = torch.stack(tensors)
+        self._backend.flush()  # or a lazy device would compute the backward twice
+        return _filled(values, joined.tolist())
+
+    def read_later(self, values: Sequence[Any]) -> Callable[[], list[Any]]:
+        """Like `read`, but the copy starts now and is waited for when the result is called."""
+        joined = torch.stack([value for value in values if isinstance(value, Tensor)])
+        arrive = optional(self._backend, "read_later")(joined)
+        return lambda: _filled(values, arrive())
+
+
+def is_known(value: Number | Truth) -> bool:
+    return not isinstance(value, Tensor)
+
+
+def where(condition: Truth, yes: Number, no: Number) -> Number:
+    if isinstance(condition, Tensor):
+        return torch.where(condition, yes, no)
+    return yes if condition else no
+
+
+def larger(one: Number, other: Number) -> Number:
+    return one if one is other else where(one > other, one, other)
+
+
+def nonzero(number: Number) -> Number:
+    """The number as a divisor: 1 in place of 0, where what is divided is 0 too."""
+    return where(number > 0, number, 1.0)
+
+
+def _filled(values: Sequence[Any], floats: list[float]) -> list[Any]:
+    remaining = iter(floats)
+    return [next(remaining) if isinstance(value, Tensor) else value for value in values]
