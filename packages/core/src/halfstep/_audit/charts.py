@@ -6,14 +6,10 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from halfstep._audit import wording
-from halfstep._audit.results import Spread
+from halfstep._audit.results import Spread, Verdict
 from halfstep._text import printable
-
-if TYPE_CHECKING:
-    from halfstep._audit.report import AuditReport
 
 _WIDTH, _LEFT, _RIGHT = 1200, 56, 1130
 _PANEL, _GAP = 150, 42
@@ -44,7 +40,7 @@ class _Axis:
 
 
 class Charts:
-    def __init__(self, report: "AuditReport") -> None:
+    def __init__(self, report: Verdict) -> None:
         self._report = report
         self._layers = report.layers
         self._step = (_RIGHT - _LEFT) / len(report.layers)

@@ -1,12 +1,8 @@
 """The report as one HTML page, without scripts or outside files."""
 
-from typing import TYPE_CHECKING
-
 from halfstep._audit import wording
 from halfstep._audit.charts import Charts, escape
-
-if TYPE_CHECKING:
-    from halfstep._audit.report import AuditReport
+from halfstep._audit.results import Verdict
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2430; --soft: #5d6878; --line: #d9dee6; --paper: #fff;
@@ -49,7 +45,7 @@ _KEY = (
 )
 
 
-def render(report: "AuditReport") -> str:
+def render(report: Verdict) -> str:
     title = escape(wording.headline(report))
     state = "failed" if not report.verified else "mended" if report.keep_fp32 else "passed"
     findings = "".join(f"<li>{escape(line)}</li>" for line in wording.findings(report))

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from halfstep._audit import page, wording
-from halfstep._audit.results import Layer, Trial
-from halfstep._precision import Precision
+from halfstep._audit.results import Layer, Verdict
 from halfstep._text import printable, table
 from halfstep._tree import map_leaves
 
@@ -18,40 +17,8 @@ _SHOWN_LAYERS = 20
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class AuditReport:
+class AuditReport(Verdict):
     """What `audit` found. Print it, or show it in a notebook."""
-
-    model: str
-    precision: Precision
-    tolerance: float
-    fp32_loss: float
-    fp32_fault: str | None
-    """Where the batch turns non-finite in fp32 too, if it does. No precision is then judged."""
-    plain: Trial
-    """The run of the model as it is, which `layers` describes."""
-    proposal: Trial
-    """The run that checked `keep_fp32` and `loss_scale`."""
-    layers: list[Layer]
-    """The modules that were called, in the order in which they finished."""
-    notes: list[str]
-
-    @property
-    def keep_fp32(self) -> list[str]:
-        """Module names for `Runtime(keep_fp32=...)`."""
-        return list(self.proposal.keep_fp32)
-
-    @property
-    def loss_scale(self) -> float:
-        """A value for `Runtime(scaler={"init_scale": ...})`. It is 1 except in fp16."""
-        return self.proposal.loss_scale
-
-    @property
-    def verified(self) -> bool:
-        """Whether the batch ran within the tolerance with `keep_fp32` and `loss_scale`."""
-        return self.proposal.passed
-
-    def layer(self, name: str) -> Layer:
-        return {layer.name: layer for layer in self.layers}[name]
 
     def table(self, limit: int | None = None) -> str:
         """The verdict and the layers; with `limit`, only that many of the most troubled."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from halfstep._precision import Precision
+
 Problem = Literal[
     "raises an error", "forward overflow", "gradient overflow", "gradient underflow", "large error"
 ]
@@ -61,3 +63,40 @@ class Trial:
     gradient_error: float | None
     """Over all parameters as one vector; inf if a gradient is not finite."""
     passed: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """All that an audit found. `AuditReport` adds the ways to show it."""
+
+    model: str
+    precision: Precision
+    tolerance: float
+    fp32_loss: float
+    fp32_fault: str | None
+    """Where the batch turns non-finite in fp32 too, if it does. No precision is then judged."""
+    plain: Trial
+    """The run of the model as it is, which `layers` describes."""
+    proposal: Trial
+    """The run that checked `keep_fp32` and `loss_scale`."""
+    layers: list[Layer]
+    """The modules that were called, in the order in which they finished."""
+    notes: list[str]
+
+    @property
+    def keep_fp32(self) -> list[str]:
+        """Module names for `Runtime(keep_fp32=...)`."""
+        return list(self.proposal.keep_fp32)
+
+    @property
+    def loss_scale(self) -> float:
+        """A value for `Runtime(scaler={"init_scale": ...})`. It is 1 except in fp16."""
+        return self.proposal.loss_scale
+
+    @property
+    def verified(self) -> bool:
+        """Whether the batch ran within the tolerance with `keep_fp32` and `loss_scale`."""
+        return self.proposal.passed
+
+    def layer(self, name: str) -> Layer:
+        return {layer.name: layer for layer in self.layers}[name]

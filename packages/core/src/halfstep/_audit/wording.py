@@ -2,12 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
-from halfstep._audit.results import Layer, Spread, Trial
-
-if TYPE_CHECKING:
-    from halfstep._audit.report import AuditReport
+from halfstep._audit.results import Layer, Spread, Trial, Verdict
 
 COLUMNS = (
     *("layer", "dtype", "own error", "total error"),
@@ -45,7 +41,7 @@ def percent(share: float | None) -> str:
     return f"{100 * share:.2g}%" if share < 0.1 else f"{100 * share:.3g}%"
 
 
-def headline(report: "AuditReport") -> str:
+def headline(report: Verdict) -> str:
     subject, count = f"{report.model} in {report.precision}", len(report.keep_fp32)
     if report.fp32_fault:
         return f"{report.model} is not finite even in fp32"
@@ -56,7 +52,7 @@ def headline(report: "AuditReport") -> str:
     return f"{subject} passes on this batch as it is"
 
 
-def findings(report: "AuditReport") -> list[str]:
+def findings(report: Verdict) -> list[str]:
     """What was run and what was found, a sentence each."""
     if report.fp32_fault:
         return [report.fp32_fault, *report.notes]
@@ -71,7 +67,7 @@ def findings(report: "AuditReport") -> list[str]:
     return lines + report.notes
 
 
-def runtime_arguments(report: "AuditReport") -> str:
+def runtime_arguments(report: Verdict) -> str:
     arguments = [f"precision={report.precision!r}"]
     if report.keep_fp32:
         arguments.append(f"keep_fp32={report.keep_fp32!r}")
@@ -80,7 +76,7 @@ def runtime_arguments(report: "AuditReport") -> str:
     return f"Runtime(backend, {', '.join(arguments)})"
 
 
-def _trial(title: str, trial: Trial, report: "AuditReport") -> str:
+def _trial(title: str, trial: Trial, report: Verdict) -> str:
     scale = f" at loss scale {power(trial.loss_scale)}" if report.precision == "fp16" else ""
     if trial.gradient_error is None:
         gradients = ""
