@@ -15,7 +15,8 @@ import halfstep
 from halfstep import BackendNotFoundError, BackendUnavailableError, HalfstepError
 from halfstep_cuda import CudaBackend
 from halfstep_cuda_fp8 import _layers
-from halfstep_cuda_fp8._engines import TORCHAO, TRANSFORMER_ENGINE, load_engine
+from halfstep_cuda_fp8._engine_choice import load_engine
+from halfstep_cuda_fp8._engines import TORCHAO, TRANSFORMER_ENGINE
 from halfstep_cuda_fp8._models import PlacedModels
 from halfstep_cuda_fp8._policy import Policy, Report, Selector, summarize
 
