@@ -149,8 +149,8 @@ def test_damage_falls_back_and_then_names_the_file(tmp_path, job, name):
 def test_a_newer_version_is_refused_and_not_passed_over(tmp_path, job):
     job.rt.save(tmp_path)
     newer = job.rt.save(tmp_path)
-    (newer / "manifest.json").write_text('{"format": "halfstep-checkpoint", "version": 2}')
-    with pytest.raises(CheckpointError, match=r"version 2.*Upgrade halfstep"):
+    (newer / "manifest.json").write_text('{"format": "halfstep-checkpoint", "version": 3}')
+    with pytest.raises(CheckpointError, match=r"version 3.*Upgrade halfstep"):
         job.rt.load(tmp_path)
     job.rt.save(tmp_path, keep=1)
     assert newer.exists()

@@ -48,9 +48,9 @@ class LoopAdapter:
         engine, steppers = self.engine, self.steppers
         number = self._weigh(weight)
         readings: list[Any] = [None] * len(steppers)
-        if self.batches.time and engine.settings.weighted:
-            origin = self.batches.behind([loss])
-            readings = [stepper.follower.read(origin, warn=True) for stepper in steppers]
+        if self.batches.time:
+            origin, matters = self.batches.behind([loss]), engine.settings.weighted
+            readings = [stepper.follower.read(origin, warn=matters) for stepper in steppers]
         found = [reading for reading in readings if reading is not None]
         filler = bool(found) and all(reading.filler for reading in found)
         for stepper in steppers:
@@ -61,9 +61,9 @@ class LoopAdapter:
                 any(stepper.full for stepper in steppers) or any(each.closes for each in found)
             )
 
-        others = {} if engine.plain else self.others.before_backward()
         reached = engine.add(loss, 0.0 if filler else number, last, self.manual, options)
-        self.others.after_backward(others)
+        if not engine.plain:
+            self.others.after_backward(loss)
         must_match = None if filler or self.manual else number
         for stepper, reading in zip(steppers, readings, strict=True):
             stepper.after_backward(reading, must_match, own=stepper.window in reached)
@@ -73,7 +73,7 @@ class LoopAdapter:
             stepper.closed_early = False
             return
         if self.end_micro_batch(stepper):
-            self._close(stepper, give_loss)
+            stepper.close(give_loss)
         self.engine.backend.flush()
 
     def end_micro_batch(self, stepper: Stepper) -> bool:
@@ -132,7 +132,7 @@ class LoopAdapter:
             clip.apply(self.engine)
         for stepper in steppers:
             edits = stepper.edits_gradients
-            self._close(stepper)
+            stepper.close()
             stepper.edits_gradients |= edits
             # The loop's own zero_grad came while the window was open, and did nothing.
             stepper.zero_grad(stepper.set_to_none)
@@ -179,13 +179,6 @@ class LoopAdapter:
             if clip not in stepper.clips:
                 stepper.clips.append(clip)
         return clip.apply(self.engine)
-
-    def _close(self, stepper: Stepper, give_loss: bool = False) -> None:
-        self.others.stepping = True
-        try:
-            stepper.close(give_loss)
-        finally:
-            self.others.stepping = False
 
     def _weigh(self, weight: object) -> Number:
         """A later backward of a micro-batch has the weight of the first."""
@@ -259,8 +252,9 @@ class LoopAdapter:
                     "update, or call rt.close_window() first."
                 )
 
-    def forget_position(self) -> None:
+    def after_load(self) -> None:
         self._just_closed = None
+        self.others.start_over()
 
     def resize(self, accumulate: Accumulate) -> None:
         self.accumulate, self.manual = accumulate, accumulate == "manual"

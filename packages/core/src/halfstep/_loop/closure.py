@@ -59,15 +59,12 @@ class _Evaluations:
         loop, engine, window = self._loop, self._engine, self._window
         engine.catch_up()
         undo = _snapshot(window) if engine.settings.guard else lambda: None
-        loop.others.stepping = True
         try:
             if window.reached and (overflow := self._make_true()):
                 self._evaluate(overflow)
             self._loss = window.optimizer.step(self._evaluate)
         except _Skip:
             undo()
-        finally:
-            loop.others.stepping = False
         if not (self._verdicts or self._called):
             name = type(window.optimizer).__name__
             raise ValueError(f"{name} never called its closure. Call step() bare.")

@@ -118,7 +118,7 @@ class Follower:
 
     def has_new_batch(self) -> bool:
         """Whether its loader has yielded a batch since its last step."""
-        running = (each for each in self._batches.running if each.source is self.source)
+        running = (each for each in self._batches.running if self.source in (None, each.source))
         return any(each.drawn_at > (self._stepped_at or 0) for each in running)
 
     def state_dict(self) -> dict[str, Any]:

@@ -128,16 +128,16 @@ def warn_of_inner_pass() -> None:
 
 def warn_of_original_optimizer() -> None:
     warn(
-        "The original of a prepared optimizer is stepping. Step the optimizer that rt.prepare "
-        "returned: the original sees scaled gradients."
+        "The weights changed since the last rt.backward, but not through a prepared optimizer. "
+        "Step the optimizer that rt.prepare returned: the original sees scaled gradients."
     )
 
 
-def warn_of_unprepared_optimizer(name: str | None) -> None:
-    subject = f"This {name} was not prepared" if name else "No optimizer has been prepared"
+def warn_of_unprepared_optimizer(sign: str) -> None:
     warn(
-        f"{subject}, and rt.backward leaves gradients scaled, weighted and unreduced until a "
-        "prepared optimizer steps. Pass every optimizer to rt.prepare, and step what it returns."
+        f"{sign}. rt.backward leaves gradients scaled, weighted and unreduced until a prepared "
+        "optimizer steps. Pass every optimizer to rt.prepare, and step what it returns. Freeze "
+        "parameters that no optimizer trains."
     )
 
 

@@ -61,7 +61,7 @@ def restore(loop: LoopAdapter, own_state: Mapping[str, Any], saved: Saved) -> li
         stepper.load_state_dict(own)
         stepper.clips = list(map(clip_from, own["clips"]))
         stepper.usual_clips = list(map(clip_from, own["usual_clips"]))
-    loop.forget_position()
+    loop.after_load()
     if not loop.manual and any(s.window.reached and not s.awaits_zero_grad for s in steppers):
         notes.append("it was saved after a backward, so optimizer.step() is still to be called")
     elif state["batch_drawn"] and not any(s.micro_batch.backwards for s in steppers):

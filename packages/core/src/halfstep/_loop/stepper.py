@@ -28,6 +28,7 @@ class MicroBatch:
     """A later backward's, if it may differ."""
     readings: list[Reading] = field(default_factory=list)
     resumed_as_last: bool = False
+    weights_version: int | None = None
 
 
 class Stepper:
@@ -80,6 +81,7 @@ class Stepper:
             self.zero_grad(self.set_to_none)
         if not (self.engine.plain or self.sharers):
             self._check_gradients(changed_by_backward=not window.fingerprint)
+            self._check_weights()
         if not self.micro_batch.backwards:
             self.clips, self.lost_clip = [], False
         # In a GAN, the generator's loss also reaches the critic, whose zero_grad drops that.
@@ -178,6 +180,17 @@ class Stepper:
         if not now and window.ended.micro_batches and window.set_aside is None:
             raise habits.cleared_gradients()
         self._edited_too_early = bool(now)
+
+    def _check_weights(self) -> None:
+        """Between two backwards of a micro-batch, only another optimizer can have stepped."""
+        current, window = self.micro_batch, self.window
+        groups = window.optimizer.param_groups
+        before = current.weights_version
+        current.weights_version = sum(p._version for g in groups for p in g["params"][-1:])
+        # A fused optimizer leaves the versions alone, but its zero_grad shows.
+        cleared = current.own_backwards > 1 and window.fingerprint and not window.take_fingerprint()
+        if window.reached and (before not in (None, current.weights_version) or cleared):
+            habits.warn_of_original_optimizer()
 
     def state_dict(self) -> dict[str, Any]:
         current = self.micro_batch

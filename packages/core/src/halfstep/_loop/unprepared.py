@@ -1,54 +1,54 @@
 """Notices optimizers and schedulers that take part in the loop without having been prepared."""
 
-import weakref
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch import Tensor, nn
 
 from halfstep._loop import habits
+from halfstep._step.backward import nodes_behind
 from halfstep._step.engine import Engine
-from halfstep._step.window import Window, fingerprint
+from halfstep._step.window import Window
 
 
 class OtherOptimizers:
-    """Sees every optimizer of the process step, through torch's hook, while the Runtime lives."""
+    """Sees parameters move that get gradients from `rt.backward` and have no prepared optimizer.
+
+    It looks at the 1st, 2nd, 4th, 8th... backward, and reads only if there are such parameters.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.stepping = False
-        """Whether a prepared optimizer is, which may step others inside it."""
-        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._listening = False
+        self.in_models: list[Tensor] = []
+        """The prepared models' parameters. Autograd's graph shows any others."""
+        self.start_over()
 
-    def before_backward(self) -> dict[Optimizer, int]:
-        if not self._listening:
-            self._listening, notice = True, weakref.WeakMethod(self._notice)
-            hook = register_optimizer_step_pre_hook(lambda o, *_: (m := notice()) and m(o))
-            weakref.finalize(self, hook.remove)
-        if not self._engine.windows:
-            habits.warn_of_unprepared_optimizer(None)
-        if not self._seen:
-            return {}
-        seen, self._seen = self._seen, weakref.WeakSet()
-        return {optimizer: _fingerprint(optimizer) for optimizer in seen}
+    def start_over(self) -> None:
+        self._backwards = 0
+        self._sums: dict[Tensor, float] = {}
 
-    def after_backward(self, before: dict[Optimizer, int]) -> None:
-        """One whose gradients this backward changed is part of this loop."""
-        for optimizer, was in before.items():
-            if self._engine.windows and _fingerprint(optimizer) != was:
-                habits.warn_of_unprepared_optimizer(type(optimizer).__name__)
-
-    def _notice(self, optimizer: Optimizer) -> None:
-        if self.stepping or torch.compiler.is_compiling() or self._engine.plain:
+    def after_backward(self, loss: Tensor) -> None:
+        engine = self._engine
+        self._backwards += 1
+        if self._backwards.bit_count() > 1:
             return
-        window = next((w for w in self._engine.windows if w.optimizer is optimizer), None)
-        if window is None:
-            self._seen.add(optimizer)
-        elif window.reached:
-            habits.warn_of_original_optimizer()
+        if not engine.windows:
+            habits.warn_of_unprepared_optimizer("No optimizer has been prepared")
+            return
+        owned = {parameter for window in engine.windows for parameter in window.parameters()}
+        leaves = (getattr(node, "variable", None) for node in nodes_behind([loss]))
+        loose = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and _has_values(leaf)]
+        others = {p: None for p in (*self.in_models, *loose) if p.grad is not None}
+        others = {p: None for p in (*others, *self._sums) if p not in owned}
+        # Values, since a fused optimizer leaves no other sign.
+        local = (p.to_local() if hasattr(p, "to_local") else p for p in others)
+        sums = engine.numbers.read([engine.numbers.tensor(p.detach().sum().float()) for p in local])
+        before, self._sums = self._sums, dict(zip(others, sums, strict=True))
+        if moved := [p for p, was in before.items() if self._sums.get(p, was) != was]:
+            shape = tuple(moved[0].shape)
+            habits.warn_of_unprepared_optimizer(
+                f"A parameter of shape {shape} gets gradients and changes, though no prepared "
+                "optimizer has it"
+            )
 
 
 class OtherSchedulers:
@@ -82,5 +82,8 @@ class OtherSchedulers:
             self._window.after_verdict(judge)
 
 
-def _fingerprint(optimizer: Optimizer) -> int:
-    return fingerprint(p for group in optimizer.param_groups for p in group["params"])
+def _has_values(parameter: Tensor) -> bool:
+    """Sharding frees the copy of a parameter that it gathered for the backward."""
+    return parameter.grad is not None and (
+        type(parameter) is not nn.Parameter or parameter.untyped_storage().nbytes() > 0
+    )

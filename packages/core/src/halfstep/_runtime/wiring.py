@@ -1,6 +1,6 @@
 """Joins models to the optimizers that train them, and again whenever either has changed."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -22,11 +22,12 @@ from halfstep.backends._repair import Repair, adopt, rebind
 class Outline:
     """What some parameters and layers were, in a form that is quick to compare on every forward."""
 
-    def __init__(self, lists: list[list[Tensor]], modules: Iterable[nn.Module]) -> None:
+    def __init__(self, lists: list[list[Tensor]], modules: Collection[nn.Module]) -> None:
         self._children = [layer._modules for module in modules for layer in module.modules()]
+        known = chain(*lists, *(module.parameters() for module in modules))
         # Held, so that no new object takes one of their ids.
         self._held = [*chain(*lists), *chain.from_iterable(map(dict.values, self._children))]
-        self._frozen = [p for p in chain(*lists) if not p.requires_grad]
+        self._frozen = list({p: None for p in known if not p.requires_grad})
         self._taken = self._take(lists)
 
     def differs(self, lists: list[list[Tensor]]) -> bool:
@@ -118,7 +119,9 @@ class Wiring:
         self._connect()
         engine.note_gradients(untouched)
 
-        live = {*chain(*self._groups()), *(p for m in self._models for p in m.parameters())}
+        job.loop.others.in_models = [p for module in self._models for p in module.parameters()]
+        job.loop.others.start_over()
+        live = {*chain(*self._groups()), *job.loop.others.in_models}
         self._trained = {p for p in live if p.requires_grad or p in self._trained}
         self._outline = Outline(self._groups(), self._models)
         self._outline.allow_for(self._trained)

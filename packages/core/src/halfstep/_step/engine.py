@@ -129,7 +129,7 @@ class Engine:
         size, total = self._measure(window, gradients if wanted else None)
         if window.unscaled is not None:
             return Verdict(1.0, size, window.unscaled.norm, total.weight, total.loss), gradients
-        multiplier = self.units.multiplier(total.share, self.settings.size)
+        multiplier = self.numbers.operand(self.units.multiplier(total.share, self.settings.size))
         size = None if size is None else self.numbers.times(size, multiplier)
         return Verdict(multiplier, size, size, total.weight, total.loss), gradients
 

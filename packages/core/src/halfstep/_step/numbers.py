@@ -77,6 +77,7 @@ class Numbers:
     def read_later(self, values: Sequence[Any]) -> Callable[[], list[Any]]:
         """Like `read`, but the copy starts now and is waited for when the result is called."""
         joined = torch.stack([value for value in values if isinstance(value, Tensor)])
+        self._backend.flush()  # so that a lazy device has them before it begins the update
         arrive = optional(self._backend, "read_later")(joined)
         return lambda: _filled(values, arrive())
 
@@ -89,6 +90,12 @@ def where(condition: Truth, yes: Number, no: Number) -> Number:
     if isinstance(condition, Tensor):
         return torch.where(condition, yes, no)
     return yes if condition else no
+
+
+def both(one: Truth, other: Truth) -> Truth:
+    if isinstance(one, Tensor):
+        return one & other if isinstance(other, Tensor) else other and one
+    return one and other
 
 
 def larger(one: Number, other: Number) -> Number:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from halfstep._gradients import Number
-from halfstep._step.numbers import Truth, where
+from halfstep._step.numbers import Truth, both, where
 
 NONFINITE = "non-finite gradients"
 ZERO_WEIGHT = "zero total weight"
@@ -27,10 +27,12 @@ class Verdict(NamedTuple):
     """The sum of each loss times its weight."""
 
     def applies(self, guard: bool) -> Truth:
-        weighs = self.weight > 0
         if not guard:
-            return weighs
-        return weighs & (self.norm < math.inf) & (self.unclipped_norm < math.inf)
+            return self.weight > 0
+        finite = self.norm < math.inf
+        if self.unclipped_norm is not self.norm:
+            finite = both(finite, self.unclipped_norm < math.inf)
+        return both(self.weight > 0, finite)
 
     def reason_to_skip(self, guard: bool) -> str | None:
         """Only for a verdict that has been read."""
