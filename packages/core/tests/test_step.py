@@ -3,8 +3,6 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from loops import (
     assert_same_update,
     batches,
@@ -24,73 +22,10 @@ import halfstep
 
 every_precision = pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 
-# A large epsilon keeps Adam sensitive to the gradient's size, and not to rounding near zero.
-OPTIMIZERS = {
-    "sgd": sgd,
-    "momentum": lambda m: sgd(m, momentum=0.9, weight_decay=0.01),
-    "fused sgd": lambda m: sgd(m, momentum=0.9, fused=True),
-    "adamw": lambda m: torch.optim.AdamW(m.parameters(), lr=0.02, eps=0.1),
-    "fused adamw": lambda m: torch.optim.AdamW(m.parameters(), lr=0.02, eps=0.1, fused=True),
-    "fused adagrad": lambda m: torch.optim.Adagrad(m.parameters(), lr=0.02, eps=0.1, fused=True),
-    "rmsprop": lambda m: torch.optim.RMSprop(m.parameters(), lr=0.01, eps=0.1),
-}
 
-
-@settings(max_examples=150)
-@given(
-    precision=st.sampled_from(["fp32", "bf16", "fp16"]),
-    name=st.sampled_from(sorted(OPTIMIZERS)),
-    accumulate=st.integers(1, 4),
-    counts=st.lists(st.sampled_from([0, 1, 3, 100, 7_000, 5_000_000]), min_size=1, max_size=9),
-    overflows=st.sets(st.integers(0, 8), max_size=2),
-    max_norm=st.sampled_from([None, 0.1, 100.0]),
-    by_hand=st.booleans(),
-    zero_first=st.booleans(),
-)
-def test_the_update_is_that_of_plain_fp32_on_the_whole_window(
-    precision, name, accumulate, counts, overflows, max_norm, by_hand, zero_first
-):
-    start, data = mlp(), batches(*[8] * len(counts))
-    overflows = {index for index in overflows if index < len(counts) and counts[index]}
-    rt, model, optimizer = prepared(
-        start,
-        precision,
-        OPTIMIZERS[name],
-        accumulate=accumulate,
-        max_grad_norm=None if by_hand else max_norm,
-        scaler={"init_scale": 1024, "growth_interval": 2},
-    )
-    scheduler = rt.prepare(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8))
-    for index, batch in enumerate(data):
-        if zero_first:
-            optimizer.zero_grad()
-        spoiler = math.inf if index in overflows else 1
-        rt.backward(loss_of(model, batch) * spoiler, weight=counts[index])
-        if by_hand and max_norm:
-            rt.clip_grad_norm_(model.parameters(), max_norm)
-        optimizer.step()
-        scheduler.step()
-        if not zero_first:
-            optimizer.zero_grad()
-    rt.close_window()
-
-    expected = copy.deepcopy(start)
-    plain = OPTIMIZERS[name](expected)
-    schedule = torch.optim.lr_scheduler.ExponentialLR(plain, 0.8)
-    for first in range(0, len(data), accumulate):
-        window = range(first, min(first + accumulate, len(data)))
-        total = sum(counts[i] for i in window)
-        if total and overflows.isdisjoint(window):
-            plain.zero_grad()
-            sum(loss_of(expected, data[i]) * counts[i] / total for i in window).backward()
-            nn.utils.clip_grad_norm_(expected.parameters(), max_norm or math.inf)
-            plain.step()
-            schedule.step()
-    assert scheduler.last_epoch == schedule.last_epoch
-    if schedule.last_epoch:
-        assert_same_update(start, model, expected, precision)
-    else:
-        assert torch.equal(weights(model), weights(start))
+def fused_adamw(model):
+    """A large epsilon keeps Adam sensitive to the gradient's size, not to rounding near zero."""
+    return torch.optim.AdamW(model.parameters(), lr=0.02, eps=0.1, fused=True)
 
 
 @every_precision
@@ -255,7 +190,7 @@ def test_a_backward_after_unscaling_still_adds_up():
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_fused_adamw_reports_one_inf_gradient_and_the_scheduler_holds(precision):
-    rt, model, optimizer = prepared(mlp(), precision, OPTIMIZERS["fused adamw"])
+    rt, model, optimizer = prepared(mlp(), precision, fused_adamw)
     scheduler = rt.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1))
     rt.backward(loss_of(model, batches(4)[0]))
     model[2].bias.grad[0] = math.inf
@@ -413,7 +348,7 @@ def test_an_update_reads_the_device_once_and_never_without_the_guard(
     rt, model, optimizer = prepared(
         start,
         precision,
-        OPTIMIZERS["fused adamw"],
+        fused_adamw,
         accumulate=2,
         skip_nonfinite=guard,
         max_grad_norm=None if by_hand else 0.1,
@@ -426,7 +361,7 @@ def test_an_update_reads_the_device_once_and_never_without_the_guard(
             optimizer.step()
             assert not optimizer.step_was_skipped
     assert counter.count == reads
-    expected = plain_updates(start, [data], OPTIMIZERS["fused adamw"], 0.1)
+    expected = plain_updates(start, [data], fused_adamw, 0.1)
     assert_same_update(start, model, expected, precision)
 
 

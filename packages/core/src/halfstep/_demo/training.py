@@ -18,7 +18,7 @@ _WARMUP = 20
 class Training:
     def __init__(self, backend: Backend, text: bytes, steps: int, seed: int = 0) -> None:
         self.rt = rt = Runtime(backend, max_grad_norm=1.0)
-        self.steps, self.done, self.skipped = steps, 0, 0
+        self.steps, self.done = steps, 0
         self._rows = Rows(text)
         rt.seed(seed)
         model = ByteTransformer()
@@ -30,6 +30,10 @@ class Training:
         )
         rt.register("progress", self)
 
+    @property
+    def skipped(self) -> int:
+        return self.done - self.optimizer.updates
+
     def run(self) -> Iterator[Tensor]:
         """Train to the last step, yielding each loss."""
         while self.done < self.steps:
@@ -40,7 +44,6 @@ class Training:
                 self.scheduler.step()
                 self.optimizer.zero_grad()
                 self.done += 1
-                self.skipped += self.optimizer.step_was_skipped
                 yield loss.detach()
                 if self.done == self.steps:
                     return
@@ -51,10 +54,10 @@ class Training:
         return sum(self.model(rows).item() for rows in batches) / len(sample)
 
     def state_dict(self) -> dict[str, int]:
-        return {"done": self.done, "skipped": self.skipped}
+        return {"done": self.done}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.done, self.skipped = state["done"], state["skipped"]
+        self.done = state["done"]
 
 
 def _rate(step: int, steps: int) -> float:

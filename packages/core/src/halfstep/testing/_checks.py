@@ -12,6 +12,7 @@ import torch
 from halfstep._precision import AUTOCAST_DTYPES
 from halfstep._protocols import Backend, Collectives, Scaler, optional
 from halfstep._runtime.runtime import Runtime
+from halfstep.testing._waits import Waits
 from halfstep.testing._workload import (
     INIT_SCALE,
     Loop,
@@ -19,12 +20,15 @@ from halfstep.testing._workload import (
     NotApplicable,
     expect,
     expect_update,
+    has_fused_optimizers,
     loss_of,
     new_model,
     new_optimizer,
     on_device,
     plain_updates,
     values,
+    weight_of,
+    weight_on,
 )
 
 
@@ -95,6 +99,43 @@ def invariant(make: Make, max_norm: float | None = None, shard: bool = False) ->
 
 def clipping(make: Make) -> str:
     return invariant(make, max_norm=0.02)
+
+
+def device_weights(make: Make) -> str:
+    """Weights that are tensors on the device, among them zeros on a NaN loss, without the guard."""
+    backend, start = make(), new_model()
+    guard = None if backend.precision == "fp16" else False
+    loop = Loop(backend, start, accumulate=2, skip_nonfinite=guard)
+    loop.run([0], spoiler=math.nan, weigh=lambda *_: 0)
+    loop.run([1, 2], weigh=weight_on(backend))
+    loop.run([3], spoiler=math.nan, weigh=weight_on(backend, 0))
+    loop.run([4, 5], weigh=weight_on(backend))
+    wanted = sum(weight_of(index, rank) for index in (4, 5) for rank in range(loop.rt.world_size))
+    found = loop.optimizer.last_step.weight
+    expect(math.isclose(found, wanted, rel_tol=1e-6), f"a window weighed {found}, not {wanted}")
+    plain = plain_updates(start, [[1], [2], [4, 5]], loop.rt.world_size)
+    return expect_update(start, loop.model, plain, backend.precision)
+
+
+def host_waits(make: Make) -> str:
+    """With the guard, a clip, a window, weights on the device and a scheduler."""
+    backend, updates = make(), 3
+    if backend.device.type == "cpu":
+        raise NotApplicable("the host is its device")
+    fused = has_fused_optimizers(backend)
+    options: dict[str, Any] = {"accumulate": 2, "max_grad_norm": 0.02, "skip_nonfinite": True}
+    loop = Loop(backend, start := new_model(), fused=fused, **options)
+    loop.run(range(4), weigh=weight_on(backend))
+    with Waits() as waits:
+        loop.run(range(4, 4 + 2 * updates), weigh=weight_on(backend))
+    # A lazy device queues its uploads, and its late read is a plain one.
+    count = waits.reads + (0 if backend.lazy else waits.uploads)
+    allowed = 0 if fused else updates
+    expect(count <= allowed, f"the host waited {count} times in {updates} updates, not {allowed}")
+    windows = [range(first, first + 2) for first in range(0, 4 + 2 * updates, 2)]
+    plain = plain_updates(start, windows, loop.rt.world_size, 0.02)
+    expect_update(start, loop.model, plain, backend.precision)
+    return f"{count / updates:g} per update, with {'a fused' if fused else 'an unfused'} optimizer"
 
 
 def sharding(make: Make) -> str:
@@ -236,6 +277,8 @@ CHECKS = {
         skips,
         invariant,
         clipping,
+        device_weights,
+        host_waits,
         ties,
         recompute,
         keep_fp32,

@@ -39,9 +39,9 @@ def new_model(dropout: float = 0.0, tied: bool = False, seed: int = 0) -> nn.Seq
     return nn.Sequential(first, nn.Tanh(), second, nn.Dropout(dropout), third, nn.Tanh(), last)
 
 
-def new_optimizer(model: nn.Module) -> Optimizer:
+def new_optimizer(model: nn.Module, fused: bool = False) -> Optimizer:
     """Unlike Adam's, its update shows a gradient of the wrong size."""
-    return torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    return torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5, fused=fused or None)
 
 
 def new_batch(index: int, rank: int) -> Batch:
@@ -52,6 +52,20 @@ def new_batch(index: int, rank: int) -> Batch:
 
 def weight_of(index: int, rank: int) -> int:
     return 100_000 * (1 + (7 * index + 5 * rank) % 11) + index
+
+
+def weight_on(backend: Backend, times: int = 1) -> Callable[[int, int], Tensor]:
+    return lambda index, rank: backend.transfer(torch.tensor(times * weight_of(index, rank)))
+
+
+def has_fused_optimizers(backend: Backend) -> bool:
+    layer = backend.transfer(torch.ones(1)).requires_grad_()
+    layer.grad = torch.ones_like(layer)
+    try:
+        torch.optim.SGD([layer], fused=True).step()
+    except RuntimeError:
+        return False
+    return True
 
 
 def loss_of(model: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
@@ -66,18 +80,25 @@ def on_device(backend: Backend, index: int) -> Batch:
 class Loop:
     """A Runtime with a model, an optimizer and a scheduler, all made before `prepare`."""
 
-    def __init__(self, backend: Backend, start: nn.Module, **options: Any) -> None:
+    def __init__(
+        self, backend: Backend, start: nn.Module, fused: bool = False, **options: Any
+    ) -> None:
         self.rt = Runtime(backend, scaler={"init_scale": INIT_SCALE}, **options)
         model = copy.deepcopy(start)
-        optimizer = new_optimizer(model)
+        optimizer = new_optimizer(model, fused)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.93)
         self.model, self.optimizer, self.scheduler = self.rt.prepare(model, optimizer, scheduler)
 
-    def run(self, indices: Iterable[int], spoiler: float | None = None) -> None:
+    def run(
+        self,
+        indices: Iterable[int],
+        spoiler: float | None = None,
+        weigh: Callable[[int, int], Any] = weight_of,
+    ) -> None:
         for index in indices:
             loss = loss_of(self.model, on_device(self.rt.backend, index))
             loss = loss if spoiler is None else loss * spoiler
-            self.rt.backward(loss, weight=weight_of(index, self.rt.rank))
+            self.rt.backward(loss, weight=weigh(index, self.rt.rank))
             self.optimizer.step()
             self.scheduler.step()
             self.optimizer.zero_grad()

@@ -1,0 +1,126 @@
+"""Loop shapes and changing models on two ranks, replicated and sharded."""
+
+import functools
+import traceback
+import warnings
+
+import changing_models
+import loop_shapes
+import pytest
+import torch
+from loops import assert_same_update, batches, joined, loss_of, mlp, plain_updates, prepared, sgd
+from rank_steps import collectives_in
+
+import halfstep
+
+LAYOUTS = {"ddp": {}, "shard": {"shard": True}}
+KEPT_GATHERED = {"shard": {"reshard_after_forward": False, "cast_parameters": True}}
+
+
+def an_unrecognised_filler_draws_a_warning(name):
+    with pytest.warns(UserWarning) as heard:
+        loop_shapes.AHEAD[name](loop_shapes.Loop(transform=True, accumulate=3))
+    assert any("repeated batch" in str(w.message) or "last of" in str(w.message) for w in heard)
+
+
+def manual_windows_reduce_once_and_report_to_one_rank(options):
+    rt, model, optimizer = prepared(mlp(), "fp16", accumulate="manual", **options)
+    data = batches(3, 20, 5, 9)
+    for hint in (True, False):
+        first, second = data[rt.rank :: 2]
+        quiet = collectives_in(lambda b=first: rt.backward(loss_of(model, b), len(b[0])))
+        busy = collectives_in(lambda b=second, h=hint: rt.backward(loss_of(model, b), len(b[0]), h))
+        assert (bool(quiet), bool(busy)) == (False, hint)
+        optimizer.step()
+        optimizer.zero_grad()
+        if hint and rt.rank == 1:
+            assert optimizer.last_step.weight == 37
+            wanted = loss_of(mlp(), joined(data)).item()
+            assert optimizer.last_step.loss == pytest.approx(wanted, rel=0.01)
+    assert_same_update(mlp(), model, plain_updates(mlp(), [data, data]), "fp16")
+
+
+def a_filler_is_in_neither_loss_nor_weight():
+    loop = loop_shapes.Loop(transform=False, rounds=2)
+    for batch in loop.loader:
+        loop.train(batch)
+    whole = joined(loop.data)
+    assert loop.optimizer.last_step.weight == len(whole[0])
+    assert loop.optimizer.last_step.loss == pytest.approx(loss_of(mlp(), whole).item())
+
+
+def a_released_model_makes_room_for_the_next(options):
+    rt, model, optimizer = prepared(mlp(1), **options)
+    data = batches(4, 6)
+    for _ in range(2):
+        rt.backward(loss_of(model, data[rt.rank]), len(data[rt.rank][0]))
+        optimizer.step()
+        if options:
+            with pytest.raises(ValueError, match="Release both"):
+                rt.release(model)
+        rt.release(model, optimizer)
+        trained, model = model, mlp()
+        model, optimizer = rt.prepare(model, sgd(model))
+    assert_same_update(mlp(), trained, plain_updates(mlp(), [data]))
+
+
+SCENARIOS = {
+    **{
+        f"{name}-{'transformed' if transform else 'as is'}-{layout}": functools.partial(
+            loop_shapes.check_shape, name, transform, **options
+        )
+        for name, transform in loop_shapes.EXACT
+        for layout, options in LAYOUTS.items()
+        if not (transform and options)
+    },
+    **{
+        f"{name}-{layout}-{accumulate}": functools.partial(
+            scenario, options | {"accumulate": accumulate}
+        )
+        for name, scenario in changing_models.SCENARIOS.items()
+        for layout, options in LAYOUTS.items()
+        for accumulate in (1, 2)
+    },
+    "unfrozen while gathered": functools.partial(
+        changing_models.a_16_bit_layer_is_unfrozen_after_an_evaluation, KEPT_GATHERED
+    ),
+    **{
+        f"{scenario.__name__}-{layout}": functools.partial(scenario, options)
+        for scenario in (
+            manual_windows_reduce_once_and_report_to_one_rank,
+            a_released_model_makes_room_for_the_next,
+        )
+        for layout, options in LAYOUTS.items()
+    },
+    **{
+        f"unrecognised-{name}": functools.partial(an_unrecognised_filler_draws_a_warning, name)
+        for name in loop_shapes.AHEAD
+    },
+    "filler": a_filler_is_in_neither_loss_nor_weight,
+}
+
+
+def run_all():
+    """The traceback of each scenario that failed on this rank, and None for the others."""
+    keeps_the_group_open, outcomes = halfstep.Runtime("cpu-bf16", timeout=20), {}
+    warnings.filterwarnings("error", category=UserWarning)
+    warnings.filterwarnings("ignore", module="torch")
+    for name, scenario in SCENARIOS.items():
+        try:
+            torch.manual_seed(0)
+            outcomes[name] = scenario()
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = traceback.format_exc()
+    keeps_the_group_open.close()
+    return outcomes
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    return halfstep.launch(run_all, 2)
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(outcomes, name):
+    failures = [by_rank[name] for by_rank in outcomes if by_rank[name]]
+    assert not failures, failures[0]
