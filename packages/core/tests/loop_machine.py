@@ -1,0 +1,362 @@
+"""A state machine that writes training loops, and checks halfstep against plain fp32 PyTorch.
+
+Each rule runs a piece of `loop_script` on every rank, and tells `loop_oracle` what the manual
+promises for it. To add a way of drawing batches, list it in the script's `IN_STEP` or `AHEAD`.
+
+Each seed makes ten runs. For a longer search, set HALFSTEP_LOOP_SEEDS=500 and pass pytest
+`--timeout 0`. HALFSTEP_LOOP_FIRST_SEED chooses where the seeds begin.
+"""
+
+import contextlib
+import os
+import sys
+import tempfile
+from dataclasses import replace
+
+import hypothesis
+import pytest
+import torch
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from loop_oracle import Oracle
+from loop_script import (
+    AHEAD,
+    IN_STEP,
+    LOOKS,
+    OPTIMIZERS,
+    MicroBatch,
+    Setup,
+    Share,
+    slices_of,
+    training_data,
+)
+from loops import TOLERANCE
+
+MOST_OVERFLOWS = 8
+"""Many more in a row would rightly end in a DivergenceError."""
+
+
+def one_of(*values):
+    """A value that is listed twice is twice as likely. Failures shrink toward the first."""
+    return st.integers(0, len(values) - 1).map(values.__getitem__)
+
+
+def coherent(setup):
+    """Switch off what has no meaning in this setup, or what no library could get right."""
+    if not setup.loader_prepared:
+        setup = replace(setup, drawing="plain", transformed=False, second_loader=None)
+    if setup.drawing in AHEAD:  # The pass is over before the last slice, so nothing marks that.
+        setup = replace(setup, slices=1)
+    if setup.optimizer == "fused sgd":  # See `within_limits`.
+        setup = replace(setup, starts_frozen=False)
+    return setup if setup.second_loader else replace(setup, second_loss=None)
+
+
+seldom, mostly = one_of(False, False, False, True), one_of(True, True, True, True, False)
+accumulates = one_of(1, 2, 2, 3, 4, "manual")
+setups = st.builds(
+    Setup,
+    precision=one_of("fp32", "fp32", "bf16", "fp16"),
+    late=st.booleans(),
+    optimizer=one_of(*OPTIMIZERS),
+    scheduled=st.booleans(),
+    accumulate=accumulates,
+    clip=one_of(None, "max_grad_norm", "every step", "if sync_gradients"),
+    max_norm=one_of(0.1, 0.1, 100.0),
+    zero_grad_first=st.booleans(),
+    set_to_none=one_of(True, False),
+    starts_frozen=seldom,
+    batches=one_of(3, 5, 1, 2, 4, 7),
+    loader_prepared=mostly,
+    close_window=mostly,
+    collated=one_of(True, False),
+    drawing=one_of(*["plain"] * 4, *IN_STEP, *AHEAD),
+    slices=one_of(1, 1, 2, 3),
+    transformed=seldom,
+    second_loader=one_of(None, None, "endless", "zipped"),
+    second_loss=one_of(None, "after", "before"),
+).map(coherent)
+shares = st.builds(
+    Share,
+    weight=one_of(None, 0, 1, 3, 3, 5, 100, 7_000, 5_000_000),
+    as_tensor=st.booleans(),
+    spoiler=one_of(*[None] * 14, "inf", "nan"),
+    uses_branch=seldom,
+)
+micro_batches = st.builds(
+    MicroBatch,
+    shares=st.tuples(shares) | st.tuples(shares, shares),
+    backwards=one_of(1, 1, 1, 2),
+    repeats_weight=st.booleans(),
+    then=one_of("step", "step", "go on", "go on", "go on", "discard"),
+    hints_last=st.booleans(),
+)
+some_micro_batches = st.lists(micro_batches, min_size=1, max_size=3)
+
+
+class LoopMachine(RuleBasedStateMachine):
+    """`ranks` has `world_size`, `shard`, and a `call` that answers with a list by rank."""
+
+    def __init__(self, ranks):
+        super().__init__()
+        self.ranks, self.oracle = ranks, None
+        self.position = 0  # how many batches the loop's body has had in this epoch
+        self.has_stepped = self.has_clipped = self.read_sync_gradients = False
+        self.heard, self.allowed_warnings, self.mismatch = set(), 0, None
+
+    # Hypothesis leaves some rules out of each run, so the start and the end both train.
+    @initialize(setup=setups, micros=st.lists(micro_batches, max_size=2))
+    def start(self, setup, micros):
+        if self.ranks.shard and "fused" in setup.optimizer:
+            setup = replace(setup, optimizer="fused adamw")  # torch can shard no other fused one.
+        self.setup, self.accumulate, self.oracle = setup, setup.accumulate, Oracle(setup)
+        self.data = list(zip(*training_data(setup.batches), strict=True))
+        self.epoch_length = -(-setup.batches // self.ranks.world_size)
+        # Transformed batches are told apart by the order of drawing alone.
+        simple_order = setup.drawing == "plain" and not setup.second_loader
+        self.may_only_warn = setup.transformed and not simple_order
+        self.parameters = self.oracles_parameters()
+        self.run("start", setup)
+        self.train(micros)
+
+    def teardown(self):
+        if self.oracle is None or sys.exc_info()[0]:
+            return
+        self.train_to_the_end([MicroBatch()])
+        self.finish_epoch()
+        self.close_window()
+        for name in LOOKS:
+            self.look(name, ranks=(0, 1))
+        if self.mismatch and not self.heard:
+            raise AssertionError("The loop went wrong without a warning.") from self.mismatch
+
+    @property
+    def manual(self):
+        return self.accumulate == "manual"
+
+    @property
+    def loader_closes(self):
+        return self.setup.loader_prepared and self.setup.close_window and not self.manual
+
+    @property
+    def on_last_batch(self):
+        return self.position == self.epoch_length
+
+    @property
+    def between_windows(self):
+        return not self.oracle.micro_batches and not self.may_only_warn
+
+    # The loop
+
+    @rule(micros=some_micro_batches)
+    def train(self, micros):
+        for index in range(len(micros)):
+            self.train_on_batch(micros[index:] + micros[:index])
+
+    @rule(micros=some_micro_batches)
+    def train_to_the_end(self, micros):
+        for index in range(self.epoch_length - self.position):
+            turn = index % len(micros)
+            self.train_on_batch(micros[turn:] + micros[:turn])
+
+    @rule()
+    def pass_over_batch(self):
+        if self.on_last_batch:
+            self.finish_epoch()
+        # If the last batch was drawn ahead, nothing tells that the loop passes over it.
+        if self.setup.drawing in IN_STEP or self.position + 1 < self.epoch_length:
+            self.position += 1
+            self.run("pass_over_batch")
+
+    @precondition(lambda self: self.on_last_batch)
+    @rule()
+    def finish_epoch(self):
+        if self.loader_closes and self.oracle.micro_batches:
+            self.allowed_warnings = int(self.read_sync_gradients)
+            self.close_oracles_window()
+        self.position = 0
+        self.run("finish_epoch")
+        self.compare_parameters()
+
+    @precondition(lambda self: self.position)
+    @rule()
+    def break_off_epoch(self):
+        self.position = 0
+        self.run("leave_epoch")
+        self.compare_parameters()
+
+    @rule(way=one_of("one batch", "one batch", "no_grad outside", "no_grad inside"))
+    def validate(self, way):
+        self.run("validate", way)
+        self.compare_parameters()
+
+    @rule()
+    def close_window(self):
+        if not self.manual:
+            self.run("close_window")
+        elif self.oracle.micro_batches:
+            self.has_clipped = True
+            self.run("manual_step")
+        if self.oracle.micro_batches:
+            self.close_oracles_window()
+        self.compare_parameters()
+
+    @precondition(lambda self: self.between_windows)
+    @rule(accumulate=accumulates)
+    def set_accumulate(self, accumulate):
+        self.accumulate = accumulate
+        self.run("set_accumulate", accumulate)
+
+    @precondition(lambda self: self.between_windows and self.setup.starts_frozen)
+    @rule()
+    def unfreeze(self):
+        self.oracle.model.trunk.requires_grad_(True)
+        self.run("unfreeze")
+
+    @precondition(lambda self: self.setup.drawing in IN_STEP or not self.position)
+    @rule()
+    def save_and_resume(self):
+        with tempfile.TemporaryDirectory() as folder:
+            self.run("save_and_resume", folder)
+        self.compare_parameters()
+
+    # A look makes a late verdict arrive, so an invariant would hide the faults of lateness.
+    @rule(name=one_of(*LOOKS), ranks=one_of((0, 1), (0,), (1,)))
+    def look(self, name, ranks):
+        ranks = {rank % self.ranks.world_size for rank in ranks}
+        seen = self.run("look", name, ranks)
+        promised = self.oracle.looks() | {"accumulate": self.accumulate}
+        if name in promised:
+            expected = promised[name]
+            if name in ("loss", "weight", "lr"):
+                precision = self.setup.precision if name == "loss" else "fp32"
+                expected = pytest.approx(expected, rel=TOLERANCE[precision])
+            with self.unless_warned():
+                for rank in ranks:
+                    assert seen[rank] == expected, f"{name} is {seen[rank]}, not {expected}."
+
+    # What the manual promises
+
+    def train_on_batch(self, micros):
+        """The batch's slices take turns of `micros`."""
+        if self.on_last_batch:
+            self.finish_epoch()
+        setup, size = self.setup, self.ranks.world_size
+        micros = [self.within_limits(micros[i % len(micros)]) for i in range(setup.slices)]
+        indices = range(self.position * size, (self.position + 1) * size)
+        batches = [
+            slices_of(self.data[index % setup.batches], setup.slices)
+            for index in indices
+            if index < setup.batches or not setup.loader_prepared
+        ]
+        self.position += 1
+        if self.loader_closes and setup.slices > 1 and self.on_last_batch and not self.has_stepped:
+            self.may_only_warn = True
+        add = self.add_manually if self.manual else self.add_counted
+        closes = [add(*pair) for pair in zip(zip(*batches, strict=True), micros, strict=True)]
+        answers = self.run("train_on_batch", micros)
+        if setup.clip == "if sync_gradients" and not self.manual:
+            self.read_sync_gradients = True
+            with self.unless_warned():
+                assert answers == [closes] * size, f"sync_gradients was {answers}, not {closes}."
+        self.compare_parameters()
+
+    def add_counted(self, batches, micro):
+        self.oracle.add(batches, micro, micro.backwards)
+        self.oracle.last_step = {"status": "accumulating"}
+        ends_epoch = self.loader_closes and self.on_last_batch and self.setup.slices == 1
+        closes = ends_epoch or self.oracle.micro_batches == self.accumulate
+        self.has_stepped = True
+        if closes:
+            self.has_clipped = True
+            self.close_oracles_window()
+        return closes
+
+    def add_manually(self, batches, micro):
+        self.oracle.add(batches, micro, backwards=1)
+        if micro.then == "step":
+            self.has_clipped = True
+            self.close_oracles_window()
+        elif micro.then == "discard":
+            self.oracle.discard()
+
+    def close_oracles_window(self):
+        # A loop that clips only if sync_gradients shows its clip when a step first closes a window.
+        clip = self.setup.clip
+        self.oracle.close(clipped=self.has_clipped if clip == "if sync_gradients" else bool(clip))
+
+    def within_limits(self, micro):
+        changes = {"spoiler": None} if self.oracle.overflows >= MOST_OVERFLOWS else {}
+        # torch's fused SGD fails if some parameters have momentum and others have none yet.
+        if self.setup.optimizer == "fused sgd":
+            changes["uses_branch"] = False
+        return replace(micro, shares=tuple(replace(share, **changes) for share in micro.shares))
+
+    # Checks
+
+    def run(self, name, *args):
+        results, heard = zip(*self.ranks.call(name, *args), strict=True)
+        self.heard.update(*heard)  # Python's default filter shows a repeat only once, too.
+        if not self.may_only_warn:
+            assert len(self.heard) <= self.allowed_warnings, f"Needless warning: {self.heard}"
+        return list(results)
+
+    @contextlib.contextmanager
+    def unless_warned(self):
+        """Where only a warning is promised, it may come as late as the end of the run."""
+        try:
+            yield
+        except AssertionError as mismatch:
+            if not self.may_only_warn:
+                raise
+            self.mismatch = self.mismatch or mismatch
+
+    def oracles_parameters(self):
+        return {name: p.detach().clone() for name, p in self.oracle.model.named_parameters()}
+
+    def compare_parameters(self):
+        """Compare how far they moved, since their values would hide a wrong update."""
+        first, *others = (
+            {name: torch.from_numpy(array) for name, array in arrays.items()}
+            for arrays in self.run("parameters")
+        )
+        if self.ranks.shard:
+            first = {name: torch.cat([part[name] for part in (first, *others)]) for name in first}
+            others = []
+        before, expected = self.parameters, self.oracles_parameters()
+        with self.unless_warned():
+            assert all(distance(first, other) == 0 for other in others), "The ranks differ."
+            for name, value in before.items():
+                if torch.equal(expected[name], value):
+                    assert torch.equal(first[name], value), f"{name} should not have moved."
+            move, error = distance(expected, before), distance(first, expected)
+            allowed = TOLERANCE[self.setup.precision] * move + 1e-6
+            assert error < allowed, f"A move of {move:.3g} is off by {error:.3g}."
+        # Going on from halfstep's values keeps rounding from adding up over the updates.
+        for name, parameter in self.oracle.model.named_parameters():
+            parameter.data.copy_(first[name])
+        self.parameters = first
+
+
+def distance(these, those):
+    return torch.cat([(these[name] - those[name]).flatten() for name in these]).norm().item()
+
+
+def check_loops(ranks, seeds):
+    # After ten runs, Hypothesis mostly varies earlier ones. New seeds reach three times the setups.
+    settings = hypothesis.settings(
+        max_examples=10,
+        stateful_step_count=16,
+        report_multiple_bugs=False,
+        suppress_health_check=[hypothesis.HealthCheck.too_slow],
+    )
+    first = int(os.environ.get("HALFSTEP_LOOP_FIRST_SEED", 0))
+    for seed in range(first, first + int(os.environ.get("HALFSTEP_LOOP_SEEDS", seeds))):
+        machine = hypothesis.seed(seed)(lambda: LoopMachine(ranks))
+        run_state_machine_as_test(machine, settings=settings)
