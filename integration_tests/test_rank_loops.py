@@ -20,7 +20,7 @@ KEPT_GATHERED = {"shard": {"reshard_after_forward": False, "cast_parameters": Tr
 def an_unrecognised_filler_draws_a_warning(name):
     with pytest.warns(UserWarning) as heard:
         loop_shapes.AHEAD[name](loop_shapes.Loop(transform=True, accumulate=3))
-    assert any("repeated batch" in str(w.message) or "last of" in str(w.message) for w in heard)
+    assert any("cannot tell which batch" in str(w.message) for w in heard)
 
 
 def manual_windows_reduce_once_and_report_to_one_rank(options):

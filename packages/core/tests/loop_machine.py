@@ -4,7 +4,7 @@ Each rule runs a piece of `loop_script` on every rank, and tells `loop_oracle` w
 promises for it. To add a way of drawing batches, list it in the script's `IN_STEP` or `AHEAD`.
 
 Each seed makes ten runs. For a longer search, set HALFSTEP_LOOP_SEEDS=500 and pass pytest
-`--timeout 0`. HALFSTEP_LOOP_FIRST_SEED chooses where the seeds begin.
+`--timeout 0`. HALFSTEP_LOOP_FIRST_SEED chooses where the seeds begin, and shrinks a failure.
 """
 
 import contextlib
@@ -172,6 +172,9 @@ class LoopMachine(RuleBasedStateMachine):
         # If the last batch was drawn ahead, nothing tells that the loop passes over it.
         if self.setup.drawing in IN_STEP or self.position + 1 < self.epoch_length:
             self.position += 1
+            # A pass that is over before its training began must be trained on in order.
+            self.may_only_warn |= self.setup.drawing in AHEAD and self.setup.drawing != "one_ahead"
+            self.may_only_warn |= self.setup.transformed and self.setup.slices > 1
             self.run("pass_over_batch")
 
     @precondition(lambda self: self.on_last_batch)
@@ -193,6 +196,10 @@ class LoopMachine(RuleBasedStateMachine):
 
     @rule(way=one_of("one batch", "one batch", "no_grad outside", "no_grad inside"))
     def validate(self, way):
+        # Before the first step, a kept iterator looks like the loader that the loop trains on.
+        self.may_only_warn |= way == "one batch" and not (
+            self.setup.loader_prepared or self.has_stepped
+        )
         self.run("validate", way)
         self.compare_parameters()
 
@@ -354,6 +361,8 @@ def check_loops(ranks, seeds):
         max_examples=10,
         stateful_step_count=16,
         report_multiple_bugs=False,
+        # Shrinking takes minutes, so it waits until someone asks for the failing seed.
+        phases=["generate", *["shrink"] * ("HALFSTEP_LOOP_FIRST_SEED" in os.environ)],
         suppress_health_check=[hypothesis.HealthCheck.too_slow],
     )
     first = int(os.environ.get("HALFSTEP_LOOP_FIRST_SEED", 0))

@@ -29,7 +29,9 @@ class Loop:
 
     def check(self, rounds, epochs):
         size = self.rt.accumulate
-        windows = [sum(rounds[at : at + size], []) for at in range(0, len(rounds), size)]
+        windows = [
+            [*itertools.chain(*rounds[at : at + size])] for at in range(0, len(rounds), size)
+        ]
         assert self.optimizer.updates == len(windows) * epochs
         assert_same_update(mlp(), self.model, plain_updates(mlp(), windows * epochs))
 

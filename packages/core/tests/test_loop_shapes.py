@@ -1,11 +1,10 @@
 """How a loop draws its batches, and the habits that it may bring from elsewhere."""
 
 import copy
-import math
 
 import pytest
 import torch
-from loop_shapes import EXACT, Loop, check_shape, groups_drawn_ahead, one_batch_ahead, slices
+from loop_shapes import AHEAD, EXACT, Loop, check_shape, slices
 from loops import (
     assert_same_update,
     batches,
@@ -30,18 +29,37 @@ def test_the_updates_are_plain_pytorchs_and_nothing_warns(name, transform):
     check_shape(name, transform)
 
 
-def test_transformed_groups_are_followed_by_their_order():
-    check_shape(groups_drawn_ahead.__name__, transform=True)
+@pytest.mark.parametrize("name", AHEAD)
+def test_transformed_batches_that_were_drawn_ahead_draw_a_warning(name):
+    with pytest.warns(UserWarning, match="cannot tell which batch"):
+        AHEAD[name](Loop(transform=True, accumulate=3))
 
 
-@pytest.mark.parametrize(("shape", "rounds"), [(one_batch_ahead, 5), (slices, 1)])
-def test_a_window_that_closed_too_early_is_reported_and_the_next_epoch_is_right(shape, rounds):
-    loop = Loop(transform=True, rounds=rounds, accumulate=3)
+def test_a_window_that_closed_too_early_is_reported_and_the_next_epoch_is_right():
+    loop = Loop(transform=False, rounds=1, accumulate=3)
     with pytest.warns(UserWarning, match="closed a window early"):
-        shape(loop)
+        slices(loop)
     before = loop.optimizer.updates
-    shape(loop)
-    assert loop.optimizer.updates - before == math.ceil(rounds / 3)
+    slices(loop)
+    assert loop.optimizer.updates - before == 1
+
+
+def test_the_last_batch_of_a_shuffled_cache_closes_nothing_and_says_so():
+    loop = Loop(transform=False, rounds=4)
+    with pytest.warns(UserWarning, match="shuffles them"):
+        for batch in list(loop.loader)[::-1]:
+            loop.train(batch)
+    loop.check(loop.rounds[::-1], epochs=1)
+
+
+def test_features_of_a_frozen_model_stand_for_their_batch():
+    loop = Loop(transform=False)
+    frozen = loop.rt.prepare(nn.Hardtanh(-99, 99))
+    with torch.no_grad():
+        features = [(frozen(inputs), targets) for inputs, targets in loop.loader]
+    for batch in features:
+        loop.train(batch)
+    loop.check(loop.rounds, epochs=1)
 
 
 def test_a_break_leaves_the_window_open_for_the_next_epoch():

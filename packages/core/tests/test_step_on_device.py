@@ -59,7 +59,8 @@ def plain(windows, name, max_norm=None, start=None):
 def waits_in_four_updates(precision, name, by_hand=False):
     data = batches(*[4, 9] * 6)
     job = Job(precision, name, accumulate=2, max_grad_norm=None if by_hand else 0.1)
-    loader = iter(job.rt.prepare(DataLoader(data * job.rt.world_size, batch_size=None)))
+    # On several ranks a loader waits now and then, to share its indices.
+    loader = iter(data if job.rt.world_size > 1 else job.rt.prepare(DataLoader(data, None)))
     for _ in range(4):
         job.step(next(loader), clip=by_hand and 0.1)
     with count_waits() as waits:

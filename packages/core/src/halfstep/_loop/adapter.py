@@ -49,8 +49,11 @@ class LoopAdapter:
         number = self._weigh(weight)
         readings: list[Any] = [None] * len(steppers)
         if self.batches.time:
-            origin, matters = self.batches.behind([loss]), engine.settings.weighted
-            readings = [stepper.follower.read(origin, warn=matters) for stepper in steppers]
+            origin = self.batches.behind([loss])
+            readings = [stepper.follower.read(origin) for stepper in steppers]
+            for stepper, reading in zip(steppers, readings, strict=True):
+                if engine.settings.weighted:
+                    stepper.follower.warn_of_doubt(origin, reading, engine.settings.size > 1)
         found = [reading for reading in readings if reading is not None]
         filler = bool(found) and all(reading.filler for reading in found)
         for stepper in steppers:

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -38,7 +37,7 @@ class Pass:
     first_uneven: int | None = None
     """The first batch in whose round any rank has a filler."""
     evaluated: int | None = None
-    """The latest batch that a model took without gradients."""
+    """The latest batch that a model was evaluated on."""
 
     @property
     def newest(self) -> "Batch":
@@ -78,8 +77,8 @@ class Batches:
         """In the order of preparation."""
         self.running: list[Pass] = []
         self.time = 0
-        self.ended_uneven = False
-        """Whether a pass that dealt a filler has ended."""
+        self.ended: dict[Source, Pass] = {}
+        """Each loader's latest pass that was drawn to its end."""
         self._owners: Any = WeakIdKeyDictionary()
         self._mark: object | None = None
 
@@ -109,15 +108,17 @@ class Batches:
     def end(self, current: Pass) -> None:
         current.running = False
         self.running.remove(current)
-        self.ended_uneven |= current.first_uneven is not None
+        if current.complete:
+            self.ended[current.source] = current
 
     def forget(self, source: Source) -> None:
         self.sources.remove(source)
         for current in [each for each in self.running if each.source is source]:
             self.end(current)
+        self.ended.pop(source, None)
 
-    def note_call(self, inputs: Any, outputs: Any) -> None:
-        """A prepared model has run."""
+    def note_call(self, inputs: Any, outputs: Any, evaluating: bool) -> None:
+        """A prepared model has run. `evaluating` says that it trains, but not in this call."""
         if not self.time:
             return
         self._mark = self._mark or object()
@@ -130,7 +131,7 @@ class Batches:
                 node.metadata[self._mark] = origin
             elif len(given) == 1 and not tensor.requires_grad:
                 (self._owners[tensor],) = given  # a frozen model's features stand for the batch
-        if not torch.is_grad_enabled():
+        if evaluating:
             latest = [each.newest for each in self.running if each.drawn_at == self.time]
             for batch in given or latest:
                 batch.of.evaluated = batch.number

@@ -2,11 +2,6 @@
 
 from halfstep._errors import HalfstepError, warn
 
-_PASS_AS_IS = (
-    "Give the prepared model the batch's own tensors or slices of them, and transform them in the "
-    "dataset, the collate function or the model."
-)
-
 
 def foreign_gradients() -> HalfstepError:
     return HalfstepError(
@@ -90,16 +85,25 @@ def warn_of_missed_sync() -> None:
 def warn_of_misread_last_batch() -> None:
     warn(
         "The previous step was taken for the last of the epoch, and closed a window early: the "
-        "loop slices its batches or draws them ahead. Later epochs allow for that. To close "
+        "loop takes several steps on one batch. Later epochs allow for that. To close "
         "windows yourself, use rt.prepare(loader, close_window=False) and rt.close_window()."
     )
 
 
-def warn_of_unknown_filler() -> None:
+def warn_of_unknown_batch() -> None:
     warn(
-        "A prepared loader evened out the ranks with a repeated batch, which must not train, and "
-        f"halfstep cannot tell whether this loss came from it. {_PASS_AS_IS} Or make the number "
-        "of batches a multiple of the number of ranks."
+        "halfstep cannot tell which batch of a prepared loader this loss came from, if any. That "
+        "matters, since an epoch's last batch closes the window, and a repeated batch that only "
+        "evens out the ranks must not train. Give the prepared model the batch's own tensors, or "
+        "slices of them, and transform them in the dataset, the collate function or the model."
+    )
+
+
+def warn_of_last_batch_out_of_turn() -> None:
+    warn(
+        "The loop kept an epoch's batches, and shuffles them or leaves some out, so the last of "
+        "them closes no window. Call rt.close_window() where an epoch ends, and prepare the loader "
+        "with close_window=False to silence this."
     )
 
 
@@ -112,9 +116,9 @@ def warn_of_filler_in_a_shared_loss() -> None:
 
 def warn_of_two_loaders() -> None:
     warn(
-        "This optimizer trains on several prepared loaders. It follows the one that the loop began "
-        "first, whose last batch closes its windows and whose fillers weigh 0, though another was "
-        "prepared first. Prepare the main loader first, and draw from it first."
+        "This optimizer trains on several prepared loaders. It follows the one that the loop drew "
+        "from first, whose last batch closes its windows and whose fillers weigh 0, though "
+        "another was prepared first. Prepare the main loader first, and draw from it first."
     )
 
 

@@ -236,6 +236,6 @@ def _are_separate_batches(current: MicroBatch, size: int) -> bool:
     if current.own_backwards < 2:
         return False
     if len(current.readings) < 2:
-        return current.own_backwards >= max(size, 3)
+        return current.own_backwards > 2 and not current.own_backwards % size
     one, other = (reading.batch for reading in current.readings)
     return one.of.source is other.of.source and one != other

@@ -63,8 +63,8 @@ class _Link:
         outputs = self._compute(function, args, kwargs)
         if not training:
             wiring.drop_copies(self.module)
-        if loop.engine.settings.weighted:
-            loop.batches.note_call((args, kwargs), outputs)
+        evaluating = not training and wiring.trains(self.module)
+        loop.batches.note_call((args, kwargs), outputs, evaluating)
         return outputs
 
     def _compute(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -46,7 +46,8 @@ class Outline:
 class _Wired:
     reducer: Reducer
     outline: Outline
-    tuned: set[Optimizer]
+    optimizers: set[Optimizer]
+    """Those that train it, each of which the backend has tuned with it."""
 
 
 class Wiring:
@@ -75,6 +76,9 @@ class Wiring:
 
     def is_sharded(self, module: nn.Module) -> bool:
         return bool(self._models[module].reducer.hidden_slots())
+
+    def trains(self, module: nn.Module) -> bool:
+        return bool(self._models[module].optimizers)
 
     def drop_copies(self, module: nn.Module) -> None:
         optional(self._models[module].reducer, "drop_copies")()
@@ -109,8 +113,8 @@ class Wiring:
             upcast_trainable(parameters)
             for module, wired in self._models.items():
                 trains_it = not set(parameters).isdisjoint(module.parameters())
-                if trains_it and window.optimizer not in wired.tuned:
-                    wired.tuned.add(window.optimizer)
+                if trains_it and window.optimizer not in wired.optimizers:
+                    wired.optimizers.add(window.optimizer)
                     repair = Repair(module)
                     job.backend.tune(module, window.optimizer)
                     self._note(repair.restore_ties(module))
@@ -126,7 +130,7 @@ class Wiring:
         self._outline = Outline(self._groups(), self._models)
         self._outline.allow_for(self._trained)
         for wired in self._models.values():
-            wired.tuned &= set(job.optimizers)
+            wired.optimizers &= set(job.optimizers)
             wired.outline.allow_for(self._trained)
 
     def _make_ready(

@@ -18,7 +18,7 @@ from halfstep._divergence.watch import Watch
 from halfstep._gradients import Gradients, Number, norm
 from halfstep._protocols import Backend, Reducer, Scaler
 from halfstep._step import backward
-from halfstep._step.numbers import Numbers, is_known, nonzero, where
+from halfstep._step.numbers import Numbers, Truth, is_known, nonzero, where
 from halfstep._step.statistics import Statistics
 from halfstep._step.units import Units
 from halfstep._step.update import Updater
@@ -226,8 +226,10 @@ class Engine:
         windows, several = self.windows, len(self.windows) > 1
         # If this weight alone decides on the update, a skip drops the gradients for free.
         decides = not (self.settings.weighted or several)
-        decides = decides and (self.numbers.readable or is_known(weight))
-        counts = decides or self.numbers.operand(weight) > 0
+        if decides and (weight != 0 if is_known(weight) else self.numbers.readable):
+            counts: Truth = True
+        else:
+            counts = self.numbers.operand(weight) > 0
         if counts is True and not several and not self.reducers:
             loss.backward(**options)
             return windows

@@ -48,8 +48,8 @@ def _capture(engine: Engine, window: Window) -> dict[str, Any]:
     parameters, aside = window.parameters(), window.set_aside
     # Spent gradients only wait for a zero_grad, to which it matters at most that they exist.
     spent = window.phase is Phase.SPENT
-    unsaved = {p: p.grad.sparse_dim() for p in parameters if spent and p.grad is not None}
-    unsaved = window.unsaved | unsaved
+    existing = ((p, p.grad) for p in parameters if spent and p.grad is not None)
+    unsaved = window.unsaved | {p: g.sparse_dim() if g.is_sparse else 0 for p, g in existing}
     placeholders = set().union(*(optional(each, "placeholders")() for each in window.reducers))
     return {
         "updates": window.updates,
