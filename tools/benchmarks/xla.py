@@ -1,6 +1,7 @@
 """A bf16 step with a window of 2, clipping and a scheduler, over a hand-written torch-xla loop."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 import torch_xla
@@ -24,7 +25,6 @@ def main() -> None:
     rt = halfstep.Runtime("xla", accumulate=WINDOW, max_grad_norm=1.0)
     rows = torch.randint(256, (BATCH_SIZE, CONTEXT + 1)).to(rt.device)
     plain, plain_optimizer, plain_scheduler = parts(rt.device)
-    model, optimizer, scheduler = rt.prepare(*parts(rt.device))
 
     def by_hand() -> None:
         for index in range(WINDOW):
@@ -38,18 +38,23 @@ def main() -> None:
                 plain_optimizer.zero_grad()
             torch_xla.sync()
 
-    def with_halfstep() -> None:
-        for _ in range(WINDOW):
-            rt.backward(model(rows), weight=BATCH_SIZE * CONTEXT)
-            optimizer.step()
-            scheduler.step()
-            optimizer.zero_grad()
+    def with_halfstep(rt: halfstep.Runtime) -> Callable[[], None]:
+        model, optimizer, scheduler = rt.prepare(*parts(rt.device))
 
-    steps = {"by hand": by_hand, "halfstep": with_halfstep}
-    ratio = interleave(steps, rounds=21, calls=2, wait=lambda: rt.backend.flush(wait=True))[
-        "halfstep"
-    ]
-    print(f"{ratio} of the hand-written step, at {ratio.seconds * 1e3:.0f} ms")
+        def step() -> None:
+            for _ in range(WINDOW):
+                rt.backward(model(rows), weight=BATCH_SIZE * CONTEXT)
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+
+        return step
+
+    guarded = halfstep.Runtime("xla", accumulate=WINDOW, max_grad_norm=1.0, skip_nonfinite=True)
+    steps = {"by hand": by_hand, "halfstep": with_halfstep(rt), "guarded": with_halfstep(guarded)}
+    ratios = interleave(steps, rounds=21, calls=2, wait=lambda: rt.backend.flush(wait=True))
+    for name, ratio in ratios.items():
+        print(f"{name}: {ratio} of the hand-written step, at {ratio.seconds * 1e3:.0f} ms")
 
 
 if __name__ == "__main__":

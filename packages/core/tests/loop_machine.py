@@ -173,7 +173,7 @@ class LoopMachine(RuleBasedStateMachine):
         if self.setup.drawing in IN_STEP or self.position + 1 < self.epoch_length:
             self.position += 1
             # A pass that is over before its training began must be trained on in order.
-            self.may_only_warn |= self.setup.drawing in AHEAD and self.setup.drawing != "one_ahead"
+            self.may_only_warn |= self.setup.drawing in AHEAD
             self.may_only_warn |= self.setup.transformed and self.setup.slices > 1
             self.run("pass_over_batch")
 

@@ -60,6 +60,30 @@ def test_a_warm_loop_neither_compiles_nor_reads_and_a_save_changes_nothing(
     assert optimizer.last_step.grad_norm > 0
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_guard_skips_inside_the_graph_and_reads_a_step_late(precision):
+    start, data, spoiled = mlp(), batches(*[8] * 8), (0, 5)
+    rt, model, optimizer = prepared(
+        start, precision, adamw, backend="xla", max_grad_norm=0.3, skip_nonfinite=True
+    )
+    scheduler = rt.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 99))
+    for index, (x, y) in enumerate(loader_of(rt, data)):
+        if index == 4:
+            metrics.clear_all()
+        spoiler = torch.tensor([torch.nan if index in spoiled else 0.5]).to(rt.device)
+        rt.backward(loss_of(model, (x, y * 2 * spoiler)))
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    assert metrics.counter_value("UncachedCompile") is None
+    assert metrics.metric_data("TransferFromDeviceTime")[0] == 4  # of updates 3 to 6
+    assert scheduler.last_epoch == optimizer.updates == 6
+    assert metrics.metric_data("TransferFromDeviceTime")[0] == 5
+    assert {float(state["step"]) for state in optimizer.state.values()} == {6}
+    windows = [[batch] for index, batch in enumerate(data) if index not in spoiled]
+    assert_same_update(start, model.cpu(), plain_updates(start, windows, adamw, 0.3), precision)
+
+
 def test_a_window_of_16_is_cut_at_each_micro_batch():
     start, data = mlp(), batches(*[4] * 16)
     rt, model, optimizer = prepared(start, "bf16", backend="xla", accumulate=16)

@@ -41,12 +41,13 @@ class Pass:
 
     @property
     def newest(self) -> "Batch":
-        return Batch(self, self.drawn - 1)
+        return Batch(self, self.drawn - 1, self.drawn_at)
 
 
 class Batch(NamedTuple):
     of: Pass
     number: int
+    drawn_at: int
 
     @property
     def last(self) -> bool:
@@ -88,9 +89,9 @@ class Batches:
 
     def draw(self, current: Pass, contents: Any, last: bool, filler: bool, uneven: bool) -> Any:
         """Note a batch, and return it with tensors that no other batch has."""
-        batch = Batch(current, current.drawn)
         self.time += 1
-        current.drawn, current.drawn_at, current.complete = batch.number + 1, self.time, last
+        current.drawn, current.drawn_at, current.complete = current.drawn + 1, self.time, last
+        batch = current.newest
         if filler and current.first_filler is None:
             current.first_filler = batch.number
         if uneven and current.first_uneven is None:

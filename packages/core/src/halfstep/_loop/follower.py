@@ -55,8 +55,9 @@ class Follower:
         """Find the batch behind a loss. It changes nothing, so it also serves before a backward."""
         if not (found := self._candidates(origin)):
             return None
-        batch = min(found, key=lambda b: (b.of.source is not self.source, b.of.drawn_at, -b.number))
-        filler = all(each.filler for each in found if each.of.source is batch.of.source)
+        source = min(found, key=lambda b: (b.of.source is not self.source, b.drawn_at)).of.source
+        own = [each for each in found if each.of.source is source]
+        batch, filler = max(own, key=lambda b: b.drawn_at), all(each.filler for each in own)
         return Reading(batch, filler, self._ends_epoch(batch) and self._comes_in_turn(batch))
 
     def leads(self, current: Pass) -> bool:
@@ -71,12 +72,12 @@ class Follower:
         self._stepped_at = self._batches.time
         if reading is None:
             return
-        current, number = reading.batch
+        current, number, drawn_at = reading.batch
         if not self.leads(current):
             self._side_pass = current
             return
         if current.source is not self.source:
-            self.source, self._since = current.source, current.drawn_at
+            self.source, self._since = current.source, drawn_at
             self.repeats = self.draws_ahead = False
         place = self._place
         if place is None or place.of is not current:
@@ -193,7 +194,7 @@ class Follower:
         kept = [p.newest for p in self._ended_untrained() if p.drawn and p.source is not source]
         if batch is None:
             return kept
-        if place is not None and batch == (place.of, place.number):
+        if place is not None and batch[:2] == (place.of, place.number):
             # Slices of one batch, or else the batches that the step before seemed to leave out.
             return [batch] if place.jumped and batch.uneven else []
         return [*kept, batch] if batch.evaluated else kept
@@ -212,8 +213,9 @@ class Follower:
         loader = sources.index(self.source) if self.source in sources else None
         return {"loader": loader, "repeats": self.repeats, "draws_ahead": self.draws_ahead}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], has_stepped: bool) -> None:
         vars(self).update(vars(Follower(self._batches)))
+        self._stepped_at = self._batches.time if has_stepped else None
         if state["loader"] is not None and state["loader"] < len(self._batches.sources):
             self.source = self._batches.sources[state["loader"]]
         self.repeats, self.draws_ahead = state["repeats"], state["draws_ahead"]

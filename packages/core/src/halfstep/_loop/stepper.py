@@ -213,7 +213,7 @@ class Stepper:
         for name in ("steps", "awaits_zero_grad", "set_to_none", "closed_early", "edits_gradients"):
             setattr(self, name, state[name])
         self._edited_too_early, self.lost_clip = False, state.get("lost_clip", False)
-        self.follower.load_state_dict(state["follows"])
+        self.follower.load_state_dict(state["follows"], has_stepped=self.steps > 0)
         self.schedulers.forget()
 
 
