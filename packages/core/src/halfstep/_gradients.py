@@ -77,7 +77,7 @@ def norm(tensors: list[Tensor], device: torch.device, order: float = 2.0) -> Ten
         # The CPU has no fused kernel for a list, and for a small tensor the call is all the cost.
         small = [tensor for tensor in tensors if tensor.numel() <= _SMALL]
         if len(small) > 1:
-            large = [tensor for tensor in tensors if tensor.numel() > _SMALL]
+            large = [t for t in tensors if t.numel() > _SMALL] if len(small) < len(tensors) else []
             tensors = [*large, torch._utils._flatten_dense_tensors(small)]
     if len(tensors) > 1:
         parts = torch._foreach_norm(tensors, order)

@@ -11,6 +11,7 @@ from halfstep._gradients import Number
 from halfstep._loop import habits
 from halfstep._loop.batches import Batches, Pass
 from halfstep._loop.clips import Clip
+from halfstep._loop.follower import Reading
 from halfstep._loop.stepper import Stepper, require_same
 from halfstep._loop.unprepared import OtherOptimizers
 from halfstep._protocols import Backend, Scaler
@@ -47,29 +48,21 @@ class LoopAdapter:
         """`last` is the loop's own word on whether this is the window's last backward."""
         engine, steppers = self.engine, self.steppers
         number = self._weigh(weight)
-        readings: list[Any] = [None] * len(steppers)
-        if self.batches.time:
-            origin = self.batches.behind([loss])
-            readings = [stepper.follower.read(origin) for stepper in steppers]
-            for stepper, reading in zip(steppers, readings, strict=True):
-                if engine.settings.weighted:
-                    stepper.follower.warn_of_doubt(origin, reading, engine.settings.size > 1)
-        found = [reading for reading in readings if reading is not None]
-        filler = bool(found) and all(reading.filler for reading in found)
+        readings = self._read_batches(loss) if self.batches.time else {}
+        filler = bool(readings) and all(reading.filler for reading in readings.values())
         for stepper in steppers:
             stepper.before_backward(several=len(steppers) > 1)
         self._just_closed = None
-        if last is None:
-            last = not self.manual and (
-                any(stepper.full for stepper in steppers) or any(each.closes for each in found)
-            )
+        if last is None and engine.reducers:
+            closes = any(reading.closes for reading in readings.values())
+            last = closes or any(stepper.full for stepper in steppers)
 
-        reached = engine.add(loss, 0.0 if filler else number, last, self.manual, options)
+        reached = engine.add(loss, 0.0 if filler else number, bool(last), self.manual, options)
         if not engine.plain:
             self.others.after_backward(loss)
         must_match = None if filler or self.manual else number
-        for stepper, reading in zip(steppers, readings, strict=True):
-            stepper.after_backward(reading, must_match, own=stepper.window in reached)
+        for stepper in steppers:
+            stepper.after_backward(readings.get(stepper), must_match, stepper.window in reached)
 
     def step(self, stepper: Stepper, give_loss: bool = False) -> None:
         if stepper.closed_early and not stepper.micro_batch.backwards:
@@ -81,12 +74,13 @@ class LoopAdapter:
 
     def end_micro_batch(self, stepper: Stepper) -> bool:
         """Returns whether the window is to close."""
-        closing, follower = stepper.closing, stepper.follower
-        unguarded = self.engine.settings.size > 1 and not (self._reads_sync or stepper.tickers)
-        stepper.schedulers.check(may_tick_per_micro_batch=unguarded)
+        closing, follower, counts = stepper.closing, stepper.follower, self.engine.settings.size > 1
+        if counts or not stepper.tickers:
+            unguarded = counts and not (self._reads_sync or stepper.tickers)
+            stepper.schedulers.check(may_tick_per_micro_batch=unguarded)
         stepper.end_micro_batch(closing)
-        in_a_pass = any(each.source is follower.source for each in self.batches.running)
-        if in_a_pass and not (follower.repeats or follower.draws_ahead):
+        one_step_per_batch = counts and not (follower.repeats or follower.draws_ahead)
+        if one_step_per_batch and any(p.source is follower.source for p in self.batches.running):
             self._just_closed = closing
         return closing
 
@@ -182,6 +176,15 @@ class LoopAdapter:
             if clip not in stepper.clips:
                 stepper.clips.append(clip)
         return clip.apply(self.engine)
+
+    def _read_batches(self, loss: Tensor) -> dict[Stepper, Reading]:
+        origin, settings, readings = self.batches.behind([loss]), self.engine.settings, {}
+        for stepper in self.steppers:
+            if reading := stepper.follower.read(origin):
+                readings[stepper] = reading
+            if settings.weighted:
+                stepper.follower.warn_of_doubt(origin, reading, counts=settings.size > 1)
+        return readings
 
     def _weigh(self, weight: object) -> Number:
         """A later backward of a micro-batch has the weight of the first."""

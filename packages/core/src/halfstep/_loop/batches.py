@@ -120,8 +120,6 @@ class Batches:
 
     def note_call(self, inputs: Any, outputs: Any, evaluating: bool) -> None:
         """A prepared model has run. `evaluating` says that it trains, but not in this call."""
-        if not self.time:
-            return
         self._mark = self._mark or object()
         given: set[Batch] = set()
         map_leaves(lambda leaf: self._look_up(leaf, given), inputs)

@@ -64,7 +64,7 @@ class Ticker:
         if stepper.window.updates != self.ticked_at:
             self.ticked_at = stepper.window.updates
             self.scheduler.step(*call[0], **call[1])
-            stepper.schedulers.note()
+            stepper.schedulers.allow()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy joins a job through `rt.prepare`."""

@@ -131,8 +131,12 @@ class Stepper:
         size, readings = engine.settings.size, self.readings()
         if size > 1 and _are_separate_batches(current, size):
             habits.warn_of_own_count(current.own_backwards, size)
-        leading = [each for each in readings if self.follower.leads(each.batch.of)] or readings
-        self.follower.stepped(leading[-1] if leading else None, closing and not self.full)
+        leading = readings and (
+            [r for r in readings if self.follower.leads(r.batch.of)] or readings
+        )
+        self.follower.stepped(
+            leading[-1] if leading else None, closing and size > 1 and not self.full
+        )
         engine.end_micro_batch(self.window)
         self.micro_batch, self.steps = MicroBatch(), self.steps + 1
         self.awaits_zero_grad, self.closed_early = True, False

@@ -58,7 +58,12 @@ class OtherSchedulers:
         self._window = window
         self._rates: list[Any] | None = None
 
-    def note(self) -> None:
+    def allow(self) -> None:
+        """A prepared scheduler has ticked."""
+        if self._rates is not None:
+            self._note()
+
+    def _note(self) -> None:
         rates = (group.get("lr") for group in self._window.optimizer.param_groups)
         self._rates = [(id(r), r._version) if isinstance(r, Tensor) else r for r in rates]
 
@@ -68,7 +73,7 @@ class OtherSchedulers:
     def check(self, may_tick_per_micro_batch: bool) -> None:
         """Call it as a micro-batch ends. A change after an applied update may well be right."""
         before = self._rates
-        self.note()
+        self._note()
         if before is None or before == self._rates or len(before) != len(self._rates or ()):
             return
         # Schedulers leave this key. A rate that the loop sets by hand is the loop's own affair.

@@ -63,8 +63,9 @@ class _Link:
         outputs = self._compute(function, args, kwargs)
         if not training:
             wiring.drop_copies(self.module)
-        evaluating = not training and wiring.trains(self.module)
-        loop.batches.note_call((args, kwargs), outputs, evaluating)
+        if loop.batches.time:
+            evaluating = not training and wiring.trains(self.module)
+            loop.batches.note_call((args, kwargs), outputs, evaluating)
         return outputs
 
     def _compute(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

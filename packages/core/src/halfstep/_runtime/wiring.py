@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,11 +19,16 @@ from halfstep._runtime.upcast import upcast_trainable
 from halfstep.backends._reducers import MeanReducer
 from halfstep.backends._repair import Repair, adopt, rebind
 
+_needs_gradient, _dtype = attrgetter("requires_grad"), attrgetter("dtype")
+
 
 class Outline:
     """What some parameters and layers were, in a form that is quick to compare on every forward."""
 
-    def __init__(self, lists: list[list[Tensor]], modules: Collection[nn.Module]) -> None:
+    def __init__(
+        self, lists: list[list[Tensor]], modules: Collection[nn.Module], with_shapes: bool
+    ) -> None:
+        self._with_shapes = with_shapes
         self._children = [layer._modules for module in modules for layer in module.modules()]
         known = chain(*lists, *(module.parameters() for module in modules))
         # Held, so that no new object takes one of their ids.
@@ -31,15 +37,17 @@ class Outline:
         self._taken = self._take(lists)
 
     def differs(self, lists: list[list[Tensor]]) -> bool:
-        return self._take(lists) != self._taken or any(p.requires_grad for p in self._frozen)
+        return self._take(lists) != self._taken or any(map(_needs_gradient, self._frozen))
 
     def allow_for(self, trained: set[Tensor]) -> None:
         """A GAN freezes and unfreezes its critic all the time, and only the first time matters."""
         self._frozen = [p for p in self._frozen if p not in trained]
 
     def _take(self, lists: list[list[Tensor]]) -> list[Any]:
-        layers = map(id, chain.from_iterable(map(dict.values, self._children)))
-        return [*layers, *[(id(p), p.size(), p.dtype) for parameters in lists for p in parameters]]
+        parameters = [*chain.from_iterable(lists)]
+        layers = chain.from_iterable(map(dict.values, self._children))
+        taken = [*map(id, layers), *map(id, parameters), *map(_dtype, parameters)]
+        return [*taken, *map(Tensor.size, parameters)] if self._with_shapes else taken
 
 
 @dataclass(eq=False)
@@ -58,7 +66,9 @@ class Wiring:
         self._successors: Any = WeakTensorKeyDictionary()
         self._trained: set[Tensor] = set()
         """The parameters that have needed gradients at some time."""
-        self._outline = Outline([], [])
+        self._several_ranks = job.backend.collectives.world_size > 1
+        """Only a reducer cares about shapes."""
+        self._outline = Outline([], [], False)
         self._checked = False
 
     def add_model(self, module: nn.Module) -> nn.Module:
@@ -127,7 +137,7 @@ class Wiring:
         job.loop.others.start_over()
         live = {*chain(*self._groups()), *job.loop.others.in_models}
         self._trained = {p for p in live if p.requires_grad or p in self._trained}
-        self._outline = Outline(self._groups(), self._models)
+        self._outline = Outline(self._groups(), self._models, self._several_ranks)
         self._outline.allow_for(self._trained)
         for wired in self._models.values():
             wired.optimizers &= set(job.optimizers)
@@ -182,7 +192,7 @@ class Wiring:
         loop.find_sharers()
         if loop.engine.settings.guard:
             loop.engine.statistics.track(self._models)
-        if backend.collectives.world_size == 1:
+        if not self._several_ranks:
             return
         models = {wired.reducer: set(m.parameters()) for m, wired in self._models.items()}
         in_models = set().union(*models.values())
@@ -204,4 +214,4 @@ class Wiring:
         return [group["params"] for window in windows for group in window.optimizer.param_groups]
 
     def _outline_of(self, module: nn.Module) -> Outline:
-        return Outline([list(module.parameters())], [module])
+        return Outline([list(module.parameters())], [module], self._several_ranks)

@@ -23,7 +23,7 @@ from halfstep._step.statistics import Statistics
 from halfstep._step.units import Units
 from halfstep._step.update import Updater
 from halfstep._step.verdict import ZERO_WEIGHT, StepResult, Verdict
-from halfstep._step.window import Held, Tally, Unscaled, Window, clear
+from halfstep._step.window import NOTHING, Held, Tally, Unscaled, Window, clear
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,9 @@ class Engine:
         tally = self.tally(loss, weight, options.get("gradient"))
         if settings.weighted:
             self.units.follow(weight, settings.size, last)
-        scaled = self.numbers.times(loss, self.units.loss_factor(tally.share, settings.size))
+        plain = self.plain
+        factor = tally.share if plain else self.units.loss_factor(tally.share, settings.size)
+        scaled = self.numbers.times(loss, factor)
 
         reached = self._backward(scaled, weight, last, options)
         for window in windows:
@@ -84,7 +86,7 @@ class Engine:
             elif window in reached:
                 combine = Tally.plus if separate else Tally.with_another_loss
                 window.current = combine(window.current, tally)
-            if not self.plain:
+            if not plain:
                 window.fingerprint = window.take_fingerprint()
         return reached
 
@@ -102,7 +104,7 @@ class Engine:
         window.catch_up()  # the scheduler may owe a tick for the last update
         optimizer, guard, limit = window.optimizer, self.settings.guard, self.settings.max_grad_norm
         verdict, gradients = self.judge(window)
-        own_weight = window.ended.plus(window.current).weight
+        own_weight = window.ended.weight
         self.reopen(window)  # now, so that a loop which catches the optimizer's error can go on
 
         if self.backend.dry_run() or not self._may_skip(own_weight, verdict):
@@ -113,11 +115,11 @@ class Engine:
             self._update_ahead_of_the_verdict(window, verdict, gradients)
             return
         else:
-            verdict = Verdict(*self.numbers.read(verdict))
+            verdict = self._read(verdict)
             reason = verdict.reason_to_skip(guard)
         if reason is None:
-            closure = [lambda: self.numbers.tensor(verdict.loss / nonzero(verdict.weight))]
-            self._updater.step(optimizer, gradients, verdict.factor(limit), *closure * give_loss)
+            closure = (lambda: verdict.loss / nonzero(verdict.weight),) if give_loss else ()
+            self._updater.step(optimizer, gradients, verdict.factor(limit), *closure)
         self.finish(window, verdict, reason)
 
     def judge(self, window: Window) -> tuple[Verdict, Gradients]:
@@ -136,7 +138,7 @@ class Engine:
     def judge_now(self, window: Window) -> tuple[Verdict, str | None]:
         """Read a verdict. Unless it gives a reason to skip, leave the true, clipped gradients."""
         verdict, gradients = self.judge(window)
-        verdict, reason = Verdict(*self.numbers.read(verdict)), None
+        verdict, reason = self._read(verdict), None
         if self.backend.dry_run() or not (reason := verdict.reason_to_skip(self.settings.guard)):
             gradients.multiply(self.numbers.operand(verdict.factor(self.settings.max_grad_norm)))
             share = verdict.weight if self.settings.weighted else 1.0
@@ -195,6 +197,10 @@ class Engine:
 
         window.last_step, window.awaited = result, arrive
 
+    def _read(self, verdict: Verdict) -> Verdict:
+        """The loss decides nothing, so it is read only if the user asks for it."""
+        return Verdict(*self.numbers.read(verdict[:-1]), verdict.loss)  # type: ignore[call-arg]
+
     def _may_skip(self, own_weight: Number, verdict: Verdict) -> bool:
         if self.settings.guard:
             return True
@@ -213,12 +219,8 @@ class Engine:
 
     def tally(self, loss: Tensor, weight: Number, gradient: Tensor | None = None) -> Tally:
         value = loss.detach() if gradient is None else (loss.detach() * gradient.detach()).sum()
-        if value.ndim or value.dtype is not torch.float32:
-            value = value.reshape(()).float()
-        operand = self.numbers.operand(weight)
-        weighed = where(operand > 0, self.numbers.tensor(value) * operand, 0.0)
         share = weight if self.settings.weighted else where(weight > 0, 1.0, 0.0)
-        return Tally(1, weight, share, weighed)
+        return Tally(1, weight, share, self.numbers.weighed(value, weight))
 
     def _backward(
         self, loss: Tensor, weight: Number, last: bool, options: Mapping[str, Any]
@@ -286,7 +288,7 @@ class Engine:
         window.unscaled = None
 
     def reopen(self, window: Window) -> None:
-        window.ended, window.unscaled, window.spent = Tally(), None, True
+        window.ended, window.unscaled, window.spent = NOTHING, None, True
         window.forget_micro_batch()
 
     def discard(self, window: Window, set_to_none: bool) -> None:

@@ -6,7 +6,7 @@ engine does the same arithmetic on both, and only this file tells them apart.
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -66,20 +66,35 @@ class Numbers:
             return tensor
         return tensor.to(torch.promote_types(tensor.dtype, torch.float32)) * factor
 
+    def weighed(self, loss: Tensor, weight: Number) -> Number:
+        """A loss times its weight, and 0 for a weight of 0. Changing the loss leaves it alone."""
+        if loss.ndim or loss.dtype is not torch.float32:
+            loss = loss.reshape(()).float()
+        weight = self.operand(weight)
+        if is_known(weight) and weight == 1.0:
+            return loss.clone()
+        return where(weight > 0, loss * weight, 0.0)
+
     def read(self, values: Sequence[Any]) -> list[Any]:
         """The values with floats for tensors, in one read that waits for the device."""
-        if not (tensors := [value for value in values if isinstance(value, Tensor)]):
+        tensors = {id(value): value for value in values if isinstance(value, Tensor)}
+        if len(tensors) == 1:
+            (joined,) = tensors.values()
+        elif tensors:
+            joined = torch.stack(list(tensors.values()))
+        else:
             return list(values)
-        joined = torch.stack(tensors)
         self._backend.flush()  # or a lazy device would compute the backward twice
-        return _filled(values, joined.tolist())
+        floats: Any = joined.tolist()
+        return _filled(values, tensors, floats if joined.ndim else [floats])
 
     def read_later(self, values: Sequence[Any]) -> Callable[[], list[Any]]:
         """Like `read`, but the copy starts now and is waited for when the result is called."""
-        joined = torch.stack([value for value in values if isinstance(value, Tensor)])
+        tensors = {id(value): value for value in values if isinstance(value, Tensor)}
+        joined = torch.stack([self.tensor(tensor) for tensor in tensors.values()])
         self._backend.flush()  # so that a lazy device has them before it begins the update
         arrive = optional(self._backend, "read_later")(joined)
-        return lambda: _filled(values, arrive())
+        return lambda: _filled(values, tensors, arrive())
 
 
 def is_known(value: Number | Truth) -> bool:
@@ -104,9 +119,9 @@ def larger(one: Number, other: Number) -> Number:
 
 def nonzero(number: Number) -> Number:
     """The number as a divisor: 1 in place of 0, where what is divided is 0 too."""
-    return where(number > 0, number, 1.0)
+    return torch.where(number > 0, number, 1.0) if isinstance(number, Tensor) else number or 1.0
 
 
-def _filled(values: Sequence[Any], floats: list[float]) -> list[Any]:
-    remaining = iter(floats)
-    return [next(remaining) if isinstance(value, Tensor) else value for value in values]
+def _filled(values: Sequence[Any], ids: Iterable[int], floats: list[float]) -> list[Any]:
+    by_id = dict(zip(ids, floats, strict=True))
+    return [by_id.get(id(value), value) for value in values]

@@ -20,12 +20,7 @@ class Statistics:
 
     def track(self, models: Iterable[nn.Module]) -> None:
         layers = dict.fromkeys(layer for model in models for layer in model.modules())
-        variances = {layer: layer._buffers.get("running_var") for layer in layers}
-        tracked = [
-            layer
-            for layer, variance in variances.items()
-            if variance is not None and not nn.parameter.is_lazy(variance)
-        ]
+        tracked = [layer for layer in layers if layer._buffers.get("running_var") is not None]
         if tracked != self._layers:
             self._layers, self._finite = tracked, []
             self._remember()
@@ -57,12 +52,12 @@ class Statistics:
         groups: dict[object, list[Tensor]] = {}
         for layer in self._layers:
             for buffer in layer._buffers.values():
-                if buffer is not None:
+                if buffer is not None and not nn.parameter.is_lazy(buffer):
                     # Through .data, as a graph that awaits its backward may have saved a buffer.
                     groups.setdefault((buffer.dtype, buffer.device), []).append(buffer.data)
         now = [torch.cat([buffer.flatten() for buffer in group]) for group in groups.values()]
         if now and list(map(_kind, now)) == list(map(_kind, self._finite)):
-            checks = [v.isfinite().all().to(now[0].device) for v in now if v.is_floating_point()]
+            checks = [vector.isfinite().all().to(now[0].device) for vector in now]
             sound = torch.stack(checks).all()
             pairs = zip(now, self._finite, strict=True)
             now = [torch.where(sound.to(new.device), new, old) for new, old in pairs]

@@ -68,14 +68,14 @@ class Updater:
         return [pair for pair in pairs if pair[0].device != applies.device]
 
     def _takes_a_divisor(self, optimizer: Optimizer) -> bool:
-        device = self._backend.device.type
+        on_cpu = self._backend.device.type == "cpu"
         return (
             not self._backend.lazy
             # What GradScaler asks too. Without it, torch no longer reads `grad_scale`.
             and getattr(optimizer, "_step_supports_amp_scaling", False)
             and _is_stock(optimizer)
             and all(
-                group.get("fused") and all(p.device.type == device for p in group["params"][:1])
+                group.get("fused") and (not group["params"] or group["params"][0].is_cpu == on_cpu)
                 for group in optimizer.param_groups
             )
         )

@@ -45,6 +45,9 @@ class Tally(NamedTuple):
         return Tally(self.micro_batches, weight, share, self.loss + other.loss)
 
 
+NOTHING = Tally()
+
+
 class Unscaled(NamedTuple):
     norm: Number
     share: Number
@@ -67,8 +70,8 @@ class Window:
     """Takes in the last update's verdict, while that is on its way from the device."""
     on_arrival: list[Callable[[], None]] = field(default_factory=list)
 
-    ended: Tally = field(default_factory=Tally)
-    current: Tally = field(default_factory=Tally)
+    ended: Tally = NOTHING
+    current: Tally = NOTHING
     """The micro-batch in progress."""
     reached: bool = False
     """Whether it gave this optimizer a gradient. If not it still counts, as in one large batch."""
@@ -119,7 +122,7 @@ class Window:
         return fingerprint(self.slots())
 
     def forget_micro_batch(self) -> None:
-        self.current, self.reached = Tally(), False
+        self.current, self.reached = NOTHING, False
 
     def zero_gradients(self, set_to_none: bool) -> None:
         """Through the optimizer's own `zero_grad` if it has one, which may lack the argument."""
