@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 import pickle
 
@@ -16,6 +17,7 @@ from loops import (
     weights,
 )
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import halfstep
 
@@ -42,6 +44,31 @@ def test_it_is_a_true_optimizer_over_the_inner_one():
     assert inner.param_groups[0]["lr"] == 0.5
     for name in ("state", "param_groups", "defaults"):
         assert getattr(optimizer, name) is getattr(inner, name)
+
+
+@pytest.mark.filterwarnings("error")
+def test_whatever_watches_an_optimizers_step_still_sees_it():
+    rt, model, optimizer = prepared(mlp())
+    inner, seen = optimizer.optimizer, []
+    scheduler = rt.prepare(torch.optim.lr_scheduler.StepLR(inner, 1))
+
+    def update():
+        micro_step(rt, model, optimizer, batches(4)[0])
+        scheduler.step()
+
+    inner._optimizer_step_code = lambda: seen.append("torch's wrapper")
+    update()
+    assert not seen
+    del inner._optimizer_step_code
+    with register_optimizer_step_post_hook(lambda *_: seen.append("global hook")):
+        update()
+    with torch.autograd.profiler.profile() as profile:
+        update()
+    seen += [event.name for event in profile.function_events if "Optimizer.step" in event.name]
+    step = inner.step
+    inner.step = functools.wraps(step)(lambda: (seen.append("own wrapper"), step()))
+    update()
+    assert seen == ["global hook", "Optimizer.step#SGD.step", "own wrapper"]
 
 
 def test_a_pre_hook_of_a_fused_optimizer_sees_true_gradients():

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from halfstep._gradients import Gradients, Number
 from halfstep._protocols import Backend
+from halfstep._step import bare_step
 from halfstep._step.numbers import Numbers, is_known
 
 
@@ -21,13 +22,13 @@ class Updater:
         needless = is_known(factor) and factor in (0.0, 1.0)
         if needless or not self._takes_a_divisor(optimizer):
             gradients.multiply(self._numbers.operand(factor))
-            optimizer.step(*args)
+            bare_step.step(optimizer, *args)
         else:
             _step_fused(optimizer, grad_scale=self._numbers.tensor(1.0 / factor))
 
     def can_skip_on_device(self, optimizer: Optimizer) -> bool:
         """A hook, or a step that is not torch's own, would notice an update that is then void."""
-        if not self._numbers.asynchronous or optimizer._optimizer_step_post_hooks:
+        if not self._numbers.asynchronous or bare_step.has_hooks(optimizer):
             return False
         return _is_stock(optimizer) if self._backend.lazy else self._takes_a_divisor(optimizer)
 
@@ -87,14 +88,14 @@ def has_torchs_step(optimizer: Optimizer) -> bool:
 
 def _is_stock(optimizer: Optimizer) -> bool:
     """Whether only torch's code sees the gradients."""
-    return has_torchs_step(optimizer) and not optimizer._optimizer_step_pre_hooks
+    return has_torchs_step(optimizer) and not getattr(optimizer, "_optimizer_step_pre_hooks", True)
 
 
 def _step_fused(optimizer: Optimizer, **attributes: Tensor) -> None:
     """Through the attributes by which GradScaler, too, talks to fused optimizers."""
     vars(optimizer).update(attributes)
     try:
-        optimizer.step()
+        bare_step.step(optimizer)
     finally:
         for name in attributes:
             delattr(optimizer, name)
