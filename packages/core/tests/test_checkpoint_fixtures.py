@@ -1,10 +1,11 @@
-"""Every release must load these two checkpoints. Neither they nor this job may ever change."""
+"""Every release must load these checkpoints. Neither they nor their jobs may ever change."""
 
 from pathlib import Path
 
 import pytest
 import torch
 from checkpoint_helpers import assert_same
+from fixture_jobs import make_gan, play
 from torch import nn, optim
 
 import halfstep
@@ -50,3 +51,12 @@ def test_two_sharded_ranks_train_on_as_one():
     job = make_job(accumulate=4)
     extra = job[0].load(FIXTURES / "checkpoint-v1-sharded")
     torch.testing.assert_close(train(job, 6, noisy=False), extra["later"], atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("calls", [3, 5])
+def test_a_gan_plays_on_from_between_a_backward_and_its_step(version, calls):
+    """After 3 calls the critic's gradients are set aside, and after 5 they are unscaled."""
+    job = make_gan(seed=1)
+    extra = job[0].load(FIXTURES / f"checkpoint-v{version}-gan-{calls}")
+    torch.testing.assert_close(play(job, range(calls, 16)), extra["later"], atol=1e-3, rtol=0)

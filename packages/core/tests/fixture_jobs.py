@@ -1,0 +1,30 @@
+"""A GAN whose checkpoints are among the fixtures. Its calls may never change."""
+
+import torch
+from torch import nn, optim
+
+import halfstep
+
+
+def make_gan(seed=0):
+    rt = halfstep.Runtime("cpu-bf16", precision="fp16", accumulate=2, scaler={"init_scale": 64})
+    rt.seed(seed)
+    pair = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 1)])
+    return rt, pair, *rt.prepare(*pair, *(optim.SGD(net.parameters(), 0.1) for net in pair))
+
+
+def play(job, calls):
+    """Even calls end after a backward and its clip, and odd ones take the step."""
+    rt, _, generator, critic, *optimizers = job
+    for call in calls:
+        generating = call // 2 % 2
+        model, optimizer = (critic, generator)[generating], optimizers[1 - generating]
+        if call % 2:
+            optimizer.step()
+            continue
+        fake = generator(torch.arange(8.0).reshape(4, 2).add(call).sin())
+        optimizer.zero_grad()
+        loss = -critic(fake).mean() if generating else critic(fake.detach()).square().mean()
+        rt.backward(loss, weight=3 + call)
+        rt.clip_grad_norm_(model.parameters(), 0.3)
+    return torch.cat([parameter.detach().flatten() for parameter in job[1].parameters()])
