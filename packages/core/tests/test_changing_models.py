@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -5,6 +6,8 @@ import torch
 from changing_models import SCENARIOS, Optional, OwnStep, Pair, momentum, using
 from loops import batches, loss_of, micro_step, mlp, prepared, weights
 from torch import nn
+
+import halfstep
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -101,3 +104,29 @@ def test_a_sharpness_aware_optimizer_sees_true_gradients_both_times(accumulate):
             optimizer.step(closure)
             optimizer.zero_grad()
     pair.check()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_trains_and_its_statistics_are_mended():
+    rt, model = (
+        halfstep.Runtime("cpu-bf16"),
+        torch.jit.script(nn.Sequential(mlp(), nn.BatchNorm1d(3))),
+    )
+    model, optimizer = rt.prepare(model, torch.optim.SGD(model.parameters()))
+    (batch,) = batches(4)
+    micro_step(rt, model, optimizer, batch)
+    good = copy.deepcopy(model.state_dict())
+    micro_step(rt, model, optimizer, (batch[0] * math.nan, batch[1]))
+    assert optimizer.updates == 1
+    torch.testing.assert_close(model.state_dict(), good, rtol=0, atol=0)
+
+
+def test_lazy_layers_are_taken_in_once_they_have_run():
+    rt = halfstep.Runtime("cpu-bf16")
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
+    model, optimizer = rt.prepare(model, torch.optim.SGD(model.parameters()))
+    (batch,) = batches(4)
+    for spoiler in (1, math.nan):
+        micro_step(rt, model, optimizer, (batch[0] * spoiler, batch[1]))
+    assert optimizer.updates == model[1].num_batches_tracked == 1
+    assert model[1].running_var.isfinite().all()

@@ -237,3 +237,22 @@ def test_a_copy_of_a_loader_has_no_part_in_the_job():
     for batch in copy.deepcopy(loop.loader):
         loop.train(batch)
     assert loop.optimizer.updates == 0
+
+
+def test_a_batch_of_the_users_own_class_arrives_as_it_is():
+    class Rows(list):
+        def __init__(self, samples, name):
+            super().__init__([torch.stack(samples)])
+            self.name = name
+
+    loader = DataLoader(torch.ones(2, 6), 2, collate_fn=lambda samples: Rows(samples, "kept"))
+    assert [batch.name for batch in halfstep.Runtime("cpu-bf16").prepare(loader)] == ["kept"]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_gradients_left_from_the_last_update_draw_a_warning(fused):
+    rt, model, optimizer = prepared(mlp(), "fp16", lambda m: sgd(m, fused=fused))
+    with pytest.warns(UserWarning, match="left from the last update"):
+        for batch in batches(4, 4):
+            rt.backward(loss_of(model, batch))
+            optimizer.step()

@@ -122,6 +122,17 @@ def test_copies_train_their_own_weights(copier):
     assert_same_update(start, twin, plain_updates(start, [data[:1], data[1:]], adam), "fp16")
 
 
+@pytest.mark.filterwarnings("ignore:Seems like", "ignore:Detected call")
+def test_a_copied_scheduler_follows_the_copied_optimizer():
+    rt, model, optimizer = prepared(mlp())
+    scheduler = rt.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    twin, twin_optimizer, twin_scheduler = copy.deepcopy((model, optimizer, scheduler))
+    loss_of(twin, batches(4)[0]).backward()
+    twin_optimizer.step()
+    twin_scheduler.step()
+    assert (scheduler.last_epoch, twin_scheduler.last_epoch) == (0, 1)
+
+
 def lbfgs(model):
     return torch.optim.LBFGS(model.parameters(), lr=0.5, max_iter=3)
 

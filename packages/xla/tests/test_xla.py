@@ -84,6 +84,16 @@ def test_the_guard_skips_inside_the_graph_and_reads_a_step_late(precision):
     assert_same_update(start, model.cpu(), plain_updates(start, windows, adamw, 0.3), precision)
 
 
+def test_the_guard_mends_batch_norms_statistics():
+    start = nn.Sequential(mlp(), nn.BatchNorm1d(3))
+    rt, model, optimizer = prepared(start, "fp32", backend="xla", skip_nonfinite=True)
+    ((x, y),), seen = loader_of(rt, batches(8)), []
+    for spoiler in (1.0, torch.nan):
+        micro_step(rt, model, optimizer, (x * spoiler, y))
+        seen.append(model[1].running_var.tolist())
+    assert seen[0] == seen[1] != [1, 1, 1]
+
+
 def test_a_window_of_16_is_cut_at_each_micro_batch():
     start, data = mlp(), batches(*[4] * 16)
     rt, model, optimizer = prepared(start, "bf16", backend="xla", accumulate=16)

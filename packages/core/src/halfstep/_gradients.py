@@ -73,7 +73,7 @@ def norm(tensors: list[Tensor], device: torch.device, order: float = 2.0) -> Ten
         tensors = [tensor for tensor in tensors if tensor.numel()]
     if not tensors:
         return torch.zeros((), device=device)
-    if device.type == "cpu":
+    if tensors[0].is_cpu:
         # The CPU has no fused kernel for a list, and for a small tensor the call is all the cost.
         small = [tensor for tensor in tensors if tensor.numel() <= _SMALL]
         if len(small) > 1:

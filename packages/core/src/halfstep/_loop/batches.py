@@ -97,14 +97,12 @@ class Batches:
         if uneven and current.first_uneven is None:
             current.first_uneven = batch.number
 
-        def own(leaf: Any) -> Any:
-            if type(leaf) is Tensor and not leaf.requires_grad and not vars(leaf):
-                leaf = leaf.detach()  # a dataset may yield one tensor twice, or views of one
+        def register(leaf: Any) -> Any:
             if _can_be_a_batch(leaf):
                 self._owners[leaf] = batch
             return leaf
 
-        return map_leaves(own, contents)
+        return map_leaves(register, _with_own_tensors(contents))
 
     def end(self, current: Pass) -> None:
         current.running = False
@@ -150,6 +148,16 @@ class Batches:
             if batch is not None and batch.of.source in self.sources:
                 found.add(batch)
         return leaf
+
+
+def _with_own_tensors(tree: Any) -> Any:
+    """A dataset may yield one tensor twice, or views of one. The user's own classes stay as is."""
+    if type(tree) in (list, tuple):
+        return type(tree)(map(_with_own_tensors, tree))
+    if type(tree) is dict:
+        return {key: _with_own_tensors(value) for key, value in tree.items()}
+    plain = type(tree) is Tensor and not tree.requires_grad and not vars(tree)
+    return tree.detach() if plain else tree
 
 
 def _can_be_a_batch(leaf: Any) -> bool:

@@ -21,24 +21,27 @@ def is_scheduler(candidate: object) -> bool:
 class Ticker:
     """Makes a scheduler's calls, each once the verdict of the update before it is known."""
 
-    def __init__(self, scheduler: Any) -> None:
-        self.scheduler = scheduler
+    def __init__(self, scheduler: Any, optimizer: Any = None) -> None:
+        self.scheduler, self._optimizer = scheduler, None
         self.stepper: Stepper | None = None
         self.ticked_at = 0
         self.held_call: Call | None = None
         """The latest call, if it came while the window was open."""
+        if optimizer is not None:
+            self.follow(optimizer)
 
-    def follow(self, stepper: Stepper) -> None:
+    def follow(self, optimizer: Any) -> None:
+        """Tick after that prepared optimizer's updates."""
         if self.stepper is None:
-            stepper.window.catch_up()
-            self.stepper, self.ticked_at = stepper, stepper.window.updates
-            stepper.tickers.append(self.repeat_held_call)
+            self.stepper, self._optimizer = optimizer._stepper, optimizer
+            self.ticked_at = optimizer.updates
+            optimizer._stepper.tickers.append(self.repeat_held_call)
 
     def leave(self) -> None:
         self.catch_up()
         if self.stepper is not None:
             self.stepper.tickers.remove(self.repeat_held_call)
-        self.stepper = None
+        self.stepper = self._optimizer = None
 
     def step(self, call: Call) -> None:
         if self.stepper is None:
@@ -67,8 +70,8 @@ class Ticker:
             stepper.schedulers.allow()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy joins a job through `rt.prepare`."""
-        return Ticker, (self.catch_up(),)
+        """A copy follows the copy of the optimizer."""
+        return Ticker, (self.catch_up(), self._optimizer)
 
 
 class PreparedScheduler(LRScheduler):

@@ -80,6 +80,10 @@ class Stepper:
         if window.unsaved:
             self.zero_grad(self.set_to_none)
         if not (self.engine.plain or self.sharers):
+            # A fused update changes the gradients without a trace in their fingerprint.
+            self._edited_too_early |= window.phase is Phase.SPENT and bool(
+                window.take_fingerprint()
+            )
             self._check_gradients(changed_by_backward=not window.fingerprint)
             self._check_weights()
         if not self.micro_batch.backwards:

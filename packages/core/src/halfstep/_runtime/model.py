@@ -61,8 +61,6 @@ class _Link:
         if training := torch.is_grad_enabled():
             wiring.before_forward()
         outputs = self._compute(function, args, kwargs)
-        if not training:
-            wiring.drop_copies(self.module)
         if loop.batches.time:
             evaluating = not training and wiring.trains(self.module)
             loop.batches.note_call((args, kwargs), outputs, evaluating)
@@ -98,7 +96,11 @@ class PreparedModel(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         link = self._halfstep
-        return link.run(link.callee(), *args, **kwargs)
+        outputs = link.run(link.callee(), *args, **kwargs)
+        if not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and link.job is not None:
+            # No backward will come to do it, and a change to a gathered copy would be lost.
+            link.job[1].drop_copies(link.module)
+        return outputs
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Like a prepared optimizer's, it leaves an open window alone."""

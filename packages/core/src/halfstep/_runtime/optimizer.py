@@ -66,7 +66,7 @@ class PreparedOptimizer(Optimizer):
                 return None if closure is None else closure()
         if closure is not None:
             return step_with_closure(loop, self._stepper, closure)
-        if torch.is_autocast_enabled(device_type := loop.engine.backend.device.type):
+        if torch.is_autocast_enabled(device_type := loop.engine.numbers.device_type):
             # The loop is inside rt.autocast(), which must not reach the optimizer's arithmetic.
             with torch.autocast(device_type, enabled=False):
                 return loop.step(self._stepper)

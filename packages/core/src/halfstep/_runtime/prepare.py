@@ -37,7 +37,7 @@ class Preparer:
         self._feeds: dict[PreparedLoader, Feed] = {}
 
     def prepare(self, objects: Sequence[Any], close_window: bool | None) -> list[Any]:
-        originals = [self._original(each) for each in objects]
+        originals = [_original(each) for each in objects]
         new = {id(each): each for each in originals if id(each) not in self._prepared}
         new.pop(id(None), None)
         self._check(list(new.values()))
@@ -54,15 +54,16 @@ class Preparer:
 
     def release(self, objects: Sequence[Any]) -> None:
         job, leaving = self.job, {}
+        known = {key: own for key, (_, own) in self._prepared.items()}
+        known |= {id(own): own for own in known.values()}
         for each in objects:
-            if each is not None and id(original := self._original(each)) not in self._prepared:
+            if each is not None and id(each) not in known:
                 raise ValueError(
-                    f"This {type(original).__name__} is not prepared by this Runtime. Pass what "
+                    f"This {type(each).__name__} is not prepared by this Runtime. Pass what "
                     "rt.prepare returned or was given, each as its own argument, and only once."
                 )
             if each is not None:
-                prepared = self._prepared[id(original)][1]
-                leaving[id(prepared)] = prepared
+                leaving[id(known[id(each)])] = known[id(each)]
         gone = [each.optimizer for each in leaving.values() if isinstance(each, PreparedOptimizer)]
         staying = [w for w in job.loop.engine.windows if w.optimizer not in gone]
         trained = {parameter for window in staying for parameter in window.parameters()}
@@ -73,7 +74,7 @@ class Preparer:
                     "A prepared optimizer still trains this sharded model. Release both at once."
                 )
         # A scheduler cannot tick without its optimizer, and would keep it alive.
-        leaving |= {id(s): s for s in job.schedulers if self._original(s.optimizer) in gone}
+        leaving |= {id(s): s for s in job.schedulers if _original(s.optimizer) in gone}
         for each in leaving.values():
             self._unwrap(each)
         self._prepared = {k: v for k, v in self._prepared.items() if id(v[1]) not in leaving}
@@ -150,17 +151,15 @@ class Preparer:
             prepared._stop_workers()
 
     def _join(self) -> None:
-        for stepper in self.job.loop.steppers:
-            for scheduler in self.job.schedulers:
-                if self._original(scheduler.optimizer) is stepper.window.optimizer:
-                    scheduler._ticker.follow(stepper)
+        for scheduler in self.job.schedulers:
+            if entry := self._prepared.get(id(_original(scheduler.optimizer))):
+                scheduler._ticker.follow(entry[1])
         self.wiring.join()
 
-    def _original(self, candidate: Any) -> Any:
-        if isinstance(candidate, PreparedOptimizer):
-            return candidate.optimizer
-        if isinstance(candidate, PreparedScheduler):
-            return candidate.scheduler
-        if isinstance(candidate, PreparedLoader) and candidate in self._feeds:
-            return next(given for given, own in self._prepared.values() if own is candidate)
-        return unwrap(candidate)
+
+def _original(candidate: Any) -> Any:
+    if isinstance(candidate, PreparedOptimizer):
+        return candidate.optimizer
+    if isinstance(candidate, PreparedScheduler):
+        return candidate.scheduler
+    return unwrap(candidate)

@@ -179,14 +179,14 @@ class Runtime:
             raise TypeError(f"backward takes the loss as a tensor, not {type(loss).__name__}.")
         if loss.numel() != 1 and "gradient" not in options:
             raise ValueError(f"The loss has shape {tuple(loss.shape)}. Take its mean first.")
-        loop, wiring, device_type = self._loop, self._preparer.wiring, self._backend.device.type
+        loop, wiring = self._loop, self._preparer.wiring
         if last and not loop.manual:
             raise ValueError(
                 f"last=True needs Runtime(accumulate='manual'). With accumulate={loop.accumulate}, "
                 "call rt.close_window() to close a window early."
             )
         windows = loop.engine.windows
-        if torch.is_autocast_enabled(device_type):
+        if torch.is_autocast_enabled(device_type := loop.engine.numbers.device_type):
             with torch.autocast(device_type, enabled=False):
                 self.backward(loss, weight, last, **options)
         elif windows and updates_in_backward(windows[0].optimizer):

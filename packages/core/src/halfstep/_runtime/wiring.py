@@ -29,7 +29,8 @@ class Outline:
         self, lists: list[list[Tensor]], modules: Collection[nn.Module], with_shapes: bool
     ) -> None:
         self._with_shapes = with_shapes
-        self._children = [layer._modules for module in modules for layer in module.modules()]
+        children = (layer._modules for module in modules for layer in module.modules())
+        self._children = [each for each in children if isinstance(each, dict)]  # not TorchScript's
         known = chain(*lists, *(module.parameters() for module in modules))
         # Held, so that no new object takes one of their ids.
         self._held = [*chain(*lists), *chain.from_iterable(map(dict.values, self._children))]

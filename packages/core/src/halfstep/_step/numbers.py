@@ -21,6 +21,7 @@ Truth = bool | Tensor
 class Numbers:
     def __init__(self, backend: Backend, guard: bool) -> None:
         self._backend, self._lazy = backend, backend.lazy
+        self.device_type = backend.device.type
         self.asynchronous: bool = backend.lazy or optional(backend, "asynchronous")
         """Whether reading makes the host wait, so that a late read is worth its trouble."""
         self.readable = guard or not backend.lazy
@@ -32,7 +33,7 @@ class Numbers:
             if given.numel() != 1:
                 raise ValueError(f"weight must be one number, not a tensor of {(*given.shape,)}.")
             device = self._backend.device
-            if given.device.type == device.type and (self.asynchronous or not given.is_cpu):
+            if given.device.type == self.device_type and (self.asynchronous or not given.is_cpu):
                 weight = given.detach().reshape(()).to(device, torch.float32)
                 return torch.where((weight >= 0) & (weight < math.inf), weight, math.nan)
             given = given.reshape(()).tolist()

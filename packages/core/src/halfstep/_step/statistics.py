@@ -20,7 +20,9 @@ class Statistics:
 
     def track(self, models: Iterable[nn.Module]) -> None:
         layers = dict.fromkeys(layer for model in models for layer in model.modules())
-        tracked = [layer for layer in layers if layer._buffers.get("running_var") is not None]
+        tracked = [
+            layer for layer in layers if "running_var" in dict(layer.named_buffers(recurse=False))
+        ]
         if tracked != self._layers:
             self._layers, self._finite = tracked, []
             self._remember()
@@ -51,7 +53,7 @@ class Statistics:
     def _remember(self) -> list[list[Tensor]]:
         groups: dict[object, list[Tensor]] = {}
         for layer in self._layers:
-            for buffer in layer._buffers.values():
+            for _, buffer in layer._buffers.items():
                 if buffer is not None and not nn.parameter.is_lazy(buffer):
                     # Through .data, as a graph that awaits its backward may have saved a buffer.
                     groups.setdefault((buffer.dtype, buffer.device), []).append(buffer.data)

@@ -69,7 +69,7 @@ class Updater:
         return [pair for pair in pairs if pair[0].device != applies.device]
 
     def _takes_a_divisor(self, optimizer: Optimizer) -> bool:
-        on_cpu = self._backend.device.type == "cpu"
+        on_cpu = self._numbers.device_type == "cpu"
         return (
             not self._backend.lazy
             # What GradScaler asks too. Without it, torch no longer reads `grad_scale`.

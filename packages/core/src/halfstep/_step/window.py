@@ -138,7 +138,8 @@ class Window:
                 if slot.grad is not None:
                     kept.setdefault(parameter, torch.empty_like(parameter))
             kept = {p: _blank(p, dimensions) for p, dimensions in self.unsaved.items()} | kept
-        clear(self.slots(), set_to_none=True)
+        for slot in self.slots():
+            slot.grad = None
         for parameter, gradient in kept.items():
             parameter.grad = gradient.detach().zero_()
         if self.unsaved:
