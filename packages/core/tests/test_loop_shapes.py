@@ -256,3 +256,22 @@ def test_gradients_left_from_the_last_update_draw_a_warning(fused):
         for batch in batches(4, 4):
             rt.backward(loss_of(model, batch))
             optimizer.step()
+
+
+def test_a_shorter_second_loader_leaves_the_window_open_and_says_so():
+    loop = Loop(transform=False)
+    with pytest.warns(UserWarning, match="ran out before"):
+        for batch, _ in zip(loop.loader, loop.second, strict=False):
+            loop.train(batch)
+    loop.rt.close_window()
+    loop.check(loop.rounds[:3], epochs=1)
+
+
+@pytest.mark.parametrize("original", [True, False])
+def test_an_optimizer_that_would_escape_max_grad_norm_draws_a_warning(original):
+    rt, model = halfstep.Runtime("cpu-bf16", max_grad_norm=1), mlp()
+    optimizer = sgd(model)
+    rt.prepare(model, optimizer if original else None)
+    with pytest.warns(UserWarning, match="unclipped"):
+        for batch in batches(4, 4, 4):
+            micro_step(rt, model, optimizer, batch)

@@ -52,7 +52,7 @@ def test_the_counter_sees_a_read():
 @pytest.mark.parametrize(
     ("precision", "guard", "reads"), [("bf16", False, 0), ("bf16", True, 1), ("fp16", True, 1)]
 )
-def test_an_update_reads_from_the_device_at_most_once(precision, guard, reads, fused):
+def test_an_update_waits_at_most_once_and_never_if_it_is_fused(precision, guard, reads, fused):
     rt = halfstep.Runtime(
         "cuda",
         precision=precision,
@@ -74,7 +74,7 @@ def test_an_update_reads_from_the_device_at_most_once(precision, guard, reads, f
     update()
     with counting_syncs() as syncs:
         update()
-    assert len(syncs) <= reads, syncs
+    assert len(syncs) <= (0 if fused else reads), syncs
     assert optimizer.last_step.status == "applied"
 
 

@@ -58,7 +58,7 @@ class LoopAdapter:
             last = closes or any(stepper.full for stepper in steppers)
 
         reached = engine.add(loss, 0.0 if filler else number, bool(last), self.manual, options)
-        if not engine.plain:
+        if not engine.plain or engine.settings.max_grad_norm is not None:
             self.others.after_backward(loss)
         must_match = None if filler or self.manual else number
         for stepper in steppers:
@@ -211,11 +211,13 @@ class LoopAdapter:
 
     def pass_ended(self, current: Pass, exhausted: bool) -> bool | None:
         """Return whether the loop stepped during that pass, or None if it has never stepped."""
-        self.batches.end(current)
+        self.batches.end(current, exhausted)
         self.batch_drawn(current)
+        unfinished = [s for s in self.steppers if s.window.ended.micro_batches]
+        if not exhausted and any(s.follower.was_cut_short(current) for s in unfinished):
+            habits.warn_of_shorter_loader()
         # The loop passed over the last batch, or stepped on it more than once.
-        unfinished = [s for s in self.steppers if exhausted and s.window.ended.micro_batches]
-        unfinished = [s for s in unfinished if s.follower.ends_with(current)]
+        unfinished = [s for s in unfinished if exhausted and s.follower.ends_with(current)]
         if any(stepper.edits_gradients for stepper in unfinished):
             habits.warn_of_missed_edit(left_open=True)
         elif unfinished:

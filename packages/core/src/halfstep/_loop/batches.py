@@ -78,6 +78,8 @@ class Batches:
         """In the order of preparation."""
         self.running: list[Pass] = []
         self.time = 0
+        self.exhausted_at = -1
+        """When a loader last ran out."""
         self.ended: dict[Source, Pass] = {}
         """Each loader's latest pass that was drawn to its end."""
         self._owners: Any = WeakIdKeyDictionary()
@@ -104,7 +106,9 @@ class Batches:
 
         return map_leaves(register, _with_own_tensors(contents))
 
-    def end(self, current: Pass) -> None:
+    def end(self, current: Pass, exhausted: bool) -> None:
+        if exhausted:
+            self.exhausted_at = self.time
         current.running = False
         self.running.remove(current)
         if current.complete:
@@ -113,7 +117,7 @@ class Batches:
     def forget(self, source: Source) -> None:
         self.sources.remove(source)
         for current in [each for each in self.running if each.source is source]:
-            self.end(current)
+            self.end(current, exhausted=False)
         self.ended.pop(source, None)
 
     def note_call(self, inputs: Any, outputs: Any, evaluating: bool) -> None:

@@ -118,6 +118,14 @@ class Follower:
             habits.warn_of_inner_pass()
         return current is place.of and not (self.draws_ahead and place.number < current.drawn - 1)
 
+    def was_cut_short(self, current: Pass) -> bool:
+        """Whether the loop left that pass, with a batch in hand, because another loader ran out."""
+        place = self._place
+        if place is None or place.of is not current or not current.source.closes_windows:
+            return False
+        in_hand = place.number < current.drawn - 1
+        return in_hand and current.drawn_at == self._batches.exhausted_at
+
     def stepped_during(self, current: Pass) -> bool:
         return self._stepped_at is not None and self._stepped_at > current.began_at
 

@@ -122,6 +122,14 @@ def warn_of_two_loaders() -> None:
     )
 
 
+def warn_of_shorter_loader() -> None:
+    warn(
+        "A second loader ran out before the one that this optimizer follows, so the epoch ended "
+        "with its window open. Put the shorter loader first in zip and in rt.prepare, or prepare "
+        "them with close_window=False and call rt.close_window() where it should close."
+    )
+
+
 def warn_of_inner_pass() -> None:
     warn(
         "The loop trained on a whole pass over a second loader while its pass over the first was "
@@ -133,13 +141,14 @@ def warn_of_inner_pass() -> None:
 def warn_of_original_optimizer() -> None:
     warn(
         "The weights changed since the last rt.backward, but not through a prepared optimizer. "
-        "Step the optimizer that rt.prepare returned: the original sees scaled gradients."
+        "Step the optimizer that rt.prepare returned: the original sees scaled or unclipped "
+        "gradients."
     )
 
 
 def warn_of_unprepared_optimizer(sign: str) -> None:
     warn(
-        f"{sign}. rt.backward leaves gradients scaled, weighted and unreduced until a prepared "
+        f"{sign}. rt.backward leaves gradients scaled, unreduced or unclipped until a prepared "
         "optimizer steps. Pass every optimizer to rt.prepare, and step what it returns. Freeze "
         "parameters that no optimizer trains."
     )

@@ -81,11 +81,12 @@ class Stepper:
             self.zero_grad(self.set_to_none)
         if not (self.engine.plain or self.sharers):
             # A fused update changes the gradients without a trace in their fingerprint.
-            self._edited_too_early |= window.phase is Phase.SPENT and bool(
-                window.take_fingerprint()
-            )
+            if window.phase is Phase.SPENT and window.take_fingerprint():
+                self._edited_too_early = True
             self._check_gradients(changed_by_backward=not window.fingerprint)
             self._check_weights()
+        elif window.reached and self.engine.settings.max_grad_norm and not self.sharers:
+            self._check_weights()  # the original optimizer would step without the clip
         if not self.micro_batch.backwards:
             self.clips, self.lost_clip = [], False
         # In a GAN, the generator's loss also reaches the critic, whose zero_grad drops that.
@@ -135,12 +136,10 @@ class Stepper:
         size, readings = engine.settings.size, self.readings()
         if size > 1 and _are_separate_batches(current, size):
             habits.warn_of_own_count(current.own_backwards, size)
-        leading = readings and (
-            [r for r in readings if self.follower.leads(r.batch.of)] or readings
-        )
-        self.follower.stepped(
-            leading[-1] if leading else None, closing and size > 1 and not self.full
-        )
+        # Of several backwards, the latest on the followed loader says where the loop is.
+        leading = [each for each in readings if self.follower.leads(each.batch.of)]
+        latest = (leading or readings)[-1] if readings else None
+        self.follower.stepped(latest, closed_short=closing and not self.full)
         engine.end_micro_batch(self.window)
         self.micro_batch, self.steps = MicroBatch(), self.steps + 1
         self.awaits_zero_grad, self.closed_early = True, False

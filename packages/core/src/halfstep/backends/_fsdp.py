@@ -167,9 +167,13 @@ class ShardReducer:
             for p, slot in self._slots.items()
         ]
         self._placeholders.clear()
-        anywhere = self._collectives.all_reduce(torch.tensor(local).float().to(self._device), "max")
-        # Reading costs a sync, and is needed only after an early close or with unused parameters.
+        # The host waits only after an early close, or with unused parameters.
         in_doubt = not self._overlapped or any(pending or not used for pending, used in local)
+        if in_doubt:
+            flags = torch.tensor(local).float().to(self._device)
+        else:
+            flags = torch.arange(2.0, device=self._device).repeat(len(local), 1)
+        anywhere = self._collectives.all_reduce(flags, "max")
         for parameter, (pending, used) in zip(
             self._slots, anywhere.tolist() if in_doubt else local, strict=True
         ):
