@@ -64,18 +64,6 @@ def a_released_model_makes_room_for_the_next(options):
     assert_same_update(mlp(), trained, plain_updates(mlp(), [data]))
 
 
-class Lookup(torch.nn.Linear):
-    def forward(self, x):
-        rows = torch.nn.functional.embedding((x[:, 0] > 0).long(), self.weight, sparse=True)
-        return rows[:, :3] + self.bias
-
-
-def a_sparse_gradient_of_a_plain_parameter():
-    pair = changing_models.Pair(Lookup(6, 3), {"accumulate": 2}, sgd)
-    pair.update()
-    pair.check()
-
-
 SCENARIOS = {
     **{
         f"{name}-{'transformed' if transform else 'as is'}-{layout}": functools.partial(
@@ -108,7 +96,6 @@ SCENARIOS = {
         f"unrecognised-{name}": functools.partial(an_unrecognised_filler_draws_a_warning, name)
         for name in loop_shapes.AHEAD
     },
-    "sparse lookup": a_sparse_gradient_of_a_plain_parameter,
     "filler": a_filler_is_in_neither_loss_nor_weight,
 }
 

@@ -107,6 +107,7 @@ class LoopMachine(RuleBasedStateMachine):
         super().__init__()
         self.ranks, self.oracle = ranks, None
         self.position = 0  # how many batches the loop's body has had in this epoch
+        self.trained_in_epoch = False
         self.has_stepped = self.has_clipped = self.read_sync_gradients = False
         self.heard, self.allowed_warnings, self.mismatch = set(), 0, None
 
@@ -169,8 +170,10 @@ class LoopMachine(RuleBasedStateMachine):
     def pass_over_batch(self):
         if self.on_last_batch:
             self.finish_epoch()
-        # If the last batch was drawn ahead, nothing tells that the loop passes over it.
-        if self.setup.drawing in IN_STEP or self.position + 1 < self.epoch_length:
+        # If the last batch was drawn ahead, nothing tells that the loop passes over it. Nor is a
+        # pass without any step one of training, which could close what a `break` left open.
+        tells = self.setup.drawing in IN_STEP and (self.trained_in_epoch or self.between_windows)
+        if tells or self.position + 1 < self.epoch_length:
             self.position += 1
             # A pass that is over before its training began must be trained on in order.
             self.may_only_warn |= self.setup.drawing in AHEAD
@@ -183,14 +186,14 @@ class LoopMachine(RuleBasedStateMachine):
         if self.loader_closes and self.oracle.micro_batches:
             self.allowed_warnings = int(self.read_sync_gradients)
             self.close_oracles_window()
-        self.position = 0
+        self.position, self.trained_in_epoch = 0, False
         self.run("finish_epoch")
         self.compare_parameters()
 
     @precondition(lambda self: self.position)
     @rule()
     def break_off_epoch(self):
-        self.position = 0
+        self.position, self.trained_in_epoch = 0, False
         self.run("leave_epoch")
         self.compare_parameters()
 
@@ -262,7 +265,7 @@ class LoopMachine(RuleBasedStateMachine):
             for index in indices
             if index < setup.batches or not setup.loader_prepared
         ]
-        self.position += 1
+        self.position, self.trained_in_epoch = self.position + 1, True
         if self.loader_closes and setup.slices > 1 and self.on_last_batch and not self.has_stepped:
             self.may_only_warn = True
         add = self.add_manually if self.manual else self.add_counted

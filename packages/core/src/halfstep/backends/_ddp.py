@@ -150,9 +150,7 @@ class DdpReducer(SoloReducer):
         # From now on, DDP's own broadcast would spoil what a forward has saved.
         self._options["init_sync"] = False
         self._hooks = [
-            get_gradient_edge(p).node.register_prehook(
-                functools.partial(_arrive, self._ready, index)
-            )
+            get_gradient_edge(p).node.register_hook(functools.partial(_note, self._ready, index))
             for index, p in enumerate(self._parameters)
         ]
 
@@ -188,11 +186,8 @@ class DdpReducer(SoloReducer):
         self._owed = False
 
 
-def _arrive(ready: set[int], index: int, gradients: tuple[Any, ...]) -> tuple[Tensor] | None:
-    """Note a parameter's gradient, and make it dense if it is not, as DDP's buckets are."""
+def _note(ready: set[int], index: int, *_: Any) -> None:
     ready.add(index)
-    (gradient,) = gradients
-    return (gradient.to_dense(),) if gradient is not None and gradient.is_sparse else None
 
 
 def _forget_shape(parameter: Tensor) -> None:
