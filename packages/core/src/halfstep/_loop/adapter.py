@@ -62,7 +62,11 @@ class LoopAdapter:
             self.others.after_backward(loss)
         must_match = None if filler or self.manual else number
         for stepper in steppers:
-            stepper.after_backward(readings.get(stepper), must_match, stepper.window in reached)
+            reading, own = readings.get(stepper), stepper.window in reached
+            if self.manual and own:  # where each backward ends a micro-batch
+                stepper.follower.stepped(reading, closed_short=False)
+                reading = None
+            stepper.after_backward(reading, must_match, own)
 
     def step(self, stepper: Stepper, give_loss: bool = False) -> None:
         if stepper.closed_early and not stepper.micro_batch.backwards:

@@ -124,7 +124,7 @@ class Follower:
         if place is None or place.of is not current or not current.source.closes_windows:
             return False
         in_hand = place.number < current.drawn - 1
-        return in_hand and current.drawn_at == self._batches.exhausted_at
+        return in_hand and current.drawn_at == self._batches.exhausted_at == self._batches.time
 
     def stepped_during(self, current: Pass) -> bool:
         return self._stepped_at is not None and self._stepped_at > current.began_at
@@ -181,9 +181,11 @@ class Follower:
         if batch not in origin.batches:
             fresh = (each.newest for each in self._drawn_since_step())
             unexplained = [each for each in fresh if each not in found and not each.evaluated]
-            if any(map(matters, self._could_be_instead(batch))) or (
-                batch and unexplained and any(each.uneven for each in (batch, *unexplained))
-            ):
+            doubted = self._could_be_instead(batch)
+            # To follow the wrong loader matters at every end of its epochs.
+            wrong_loader = batch and counts and any(each.of is not batch.of for each in doubted)
+            wrong_filler = batch and unexplained and any(b.uneven for b in (batch, *unexplained))
+            if wrong_loader or wrong_filler or any(map(matters, doubted)):
                 habits.warn_of_unknown_batch()
             others += unexplained
         if reading is None or batch is None:
