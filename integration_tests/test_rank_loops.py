@@ -64,6 +64,23 @@ def a_released_model_makes_room_for_the_next(options):
     assert_same_update(mlp(), trained, plain_updates(mlp(), [data]))
 
 
+class MakesItsActivation(torch.nn.Linear):
+    def forward(self, x):
+        self.activation = torch.nn.Tanh()
+        return self.activation(super().forward(x))
+
+
+def a_layer_without_weights_rebuilds_nothing(options):
+    model = MakesItsActivation(6, 3)
+    model.register_buffer("unchanged", torch.ones(1))
+    pair = changing_models.Pair(model, options)
+    pair.update()
+    pair.update()
+    seen = collectives_in(pair.update)
+    assert sum("broadcast" in name for name in seen) == 1  # of the buffers, as in any update
+    pair.check()
+
+
 SCENARIOS = {
     **{
         f"{name}-{'transformed' if transform else 'as is'}-{layout}": functools.partial(
@@ -89,6 +106,7 @@ SCENARIOS = {
         for scenario in (
             manual_windows_reduce_once_and_report_to_one_rank,
             a_released_model_makes_room_for_the_next,
+            a_layer_without_weights_rebuilds_nothing,
         )
         for layout, options in LAYOUTS.items()
     },

@@ -4,7 +4,16 @@ import math
 import pytest
 import torch
 from changing_models import SCENARIOS, Optional, OwnStep, Pair, momentum, using
-from loops import batches, loss_of, micro_step, mlp, prepared, weights
+from loops import (
+    assert_same_update,
+    batches,
+    loss_of,
+    micro_step,
+    mlp,
+    plain_updates,
+    prepared,
+    weights,
+)
 from torch import nn
 
 import halfstep
@@ -130,3 +139,15 @@ def test_lazy_layers_are_taken_in_once_they_have_run():
         micro_step(rt, model, optimizer, (batch[0] * spoiler, batch[1]))
     assert optimizer.updates == model[1].num_batches_tracked == 1
     assert model[1].running_var.isfinite().all()
+
+
+def test_a_plain_backward_before_a_closure_that_only_returns_the_loss():
+    (batch,), make = batches(4), lambda model: OwnStep(model.parameters(), 0.1)
+    _, model, optimizer = prepared(mlp(), "fp32", make)
+    (loss := loss_of(model, batch)).backward()
+    optimizer.step(lambda: loss)
+    assert_same_update(mlp(), model, plain_updates(mlp(), [[batch]]))
+    _, model, optimizer = prepared(mlp(), "fp16", make)
+    (loss := loss_of(model, batch)).backward()
+    with pytest.raises(halfstep.HalfstepError, match=r"rt\.backward"):
+        optimizer.step(lambda: loss)

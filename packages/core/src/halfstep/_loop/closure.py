@@ -54,6 +54,9 @@ class _Evaluations:
         self._verdicts: list[tuple[Verdict, str | None]] = []
         self._ran_backward = self._called = self._backed_off = False
         self._loss: Any = None
+        changed = self._window.take_fingerprint() not in (0, self._window.fingerprint)
+        self._unjudged = changed and not self._window.reached
+        """Whether there are gradients from a plain backward, which the step must not drop."""
 
     def run(self) -> Any:
         loop, engine, window = self._loop, self._engine, self._window
@@ -82,9 +85,9 @@ class _Evaluations:
         engine, stepper, window = self._engine, self._stepper, self._window
         self._called = True
         while True:
-            if self._ran_backward or overflow or not window.reached:
+            if self._ran_backward or overflow or not (window.reached or self._unjudged):
                 stepper.zero_grad(stepper.set_to_none)
-            elif window.take_fingerprint() != window.fingerprint:
+            elif window.reached and window.take_fingerprint() != window.fingerprint:
                 stepper.forget_micro_batch()  # the optimizer has cleared the gradients itself
             if overflow:
                 engine.units.move_scale(overflowed=True)
@@ -99,7 +102,8 @@ class _Evaluations:
                 self._verdicts.append((overflow, NONFINITE))
                 self._backed_off = True
                 raise _Skip
-            if not (self._ran_backward and (overflow := self._make_true())):
+            new, self._unjudged = self._ran_backward or self._unjudged, False
+            if not (new and (overflow := self._make_true())):
                 return self._mean_over_ranks()
 
     def _make_true(self) -> Verdict | None:

@@ -91,15 +91,10 @@ class Follower:
             place.closed_short = False
             return
         self.draws_ahead |= current.running and number < current.drawn - 1
-        place.trained, place.in_order = (
-            place.trained + 1,
-            place.in_order + (number == place.in_order),
-        )
-        place.number, place.jumped, place.closed_short = (
-            number,
-            number > place.number + 1,
-            closed_short,
-        )
+        place.trained += 1
+        place.in_order += number == place.in_order
+        place.jumped = number > place.number + 1
+        place.number, place.closed_short = number, closed_short
 
     def resume(self, current: Pass) -> None:
         """A pass goes on from a checkpoint, perhaps only to end."""

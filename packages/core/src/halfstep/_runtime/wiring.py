@@ -55,6 +55,9 @@ class Outline:
 class _Wired:
     reducer: Reducer
     outline: Outline
+    """Of its parameters."""
+    layers: list[nn.Module]
+    buffers: list[str]
     optimizers: set[Optimizer]
     """Those that train it, each of which the backend has tuned with it."""
 
@@ -79,7 +82,7 @@ class Wiring:
         module, kept = self._make_ready(module, repair, place=True)
         reducer = backend.distribute(module, self._shard, kept)
         self._note(repair.restore_ties(module))
-        self._models[module] = _Wired(reducer, self._outline_of(module), set())
+        self._models[module] = _Wired(reducer, self._outline_of(module), *_parts_of(module), set())
         return module
 
     def remove_model(self, module: nn.Module) -> None:
@@ -116,8 +119,7 @@ class Wiring:
         untouched = [w for w in engine.windows if w.take_fingerprint() == w.fingerprint]
         for module, wired in self._models.items():
             self.drop_copies(module)
-            if wired.outline.differs([list(module.parameters())]):
-                self._take_in_changes(module, wired)
+            self._take_in_changes(module, wired)
         self._rebind()
         for window in engine.windows:
             parameters = window.parameters()
@@ -159,14 +161,21 @@ class Wiring:
         return module, kept
 
     def _take_in_changes(self, module: nn.Module, wired: _Wired) -> None:
-        """Layers were unfrozen, added, replaced or resized."""
+        """Layers may have been unfrozen, added, replaced or resized."""
+        layers, buffers = _parts_of(module)
+        has_other_tensors = wired.outline.differs([list(module.parameters())])
+        has_other_tensors |= layers != wired.layers and buffers != wired.buffers
+        if not has_other_tensors and layers == wired.layers:
+            return
+        wired.layers, wired.buffers = layers, buffers
         backend, repair = self._job.backend, Repair(module)
         tensors = chain(module.parameters(), module.buffers())
         elsewhere = any(tensor.device.type != backend.device.type for tensor in tensors)
         _, kept = self._make_ready(module, repair, place=elsewhere)
-        if refresh := optional(wired.reducer, "refresh"):
+        # Some forwards make a layer without weights each time, which is no affair of the ranks.
+        if has_other_tensors and (refresh := optional(wired.reducer, "refresh")):
             refresh(kept)
-        else:
+        elif has_other_tensors:
             optional(wired.reducer, "close")()
             wired.reducer = backend.distribute(module, self._shard, kept)
         self._note(repair.restore_ties(module))
@@ -215,4 +224,8 @@ class Wiring:
         return [group["params"] for window in windows for group in window.optimizer.param_groups]
 
     def _outline_of(self, module: nn.Module) -> Outline:
-        return Outline([list(module.parameters())], [module], self._several_ranks)
+        return Outline([list(module.parameters())], [], self._several_ranks)
+
+
+def _parts_of(module: nn.Module) -> tuple[list[nn.Module], list[str]]:
+    return list(module.modules()), [name for name, _ in module.named_buffers()]
