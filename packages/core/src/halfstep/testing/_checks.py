@@ -120,14 +120,15 @@ def device_weights(make: Make) -> str:
 def host_waits(make: Make) -> str:
     """With the guard, a clip, a window, weights on the device and a scheduler."""
     backend, updates = make(), 3
-    if backend.device.type == "cpu":
-        raise NotApplicable("the host is its device")
-    fused = has_fused_optimizers(backend)
+    # The CPU has no queue to keep full, so there weights are numbers and the verdict is read.
+    on_host = backend.device.type == "cpu"
+    fused = not on_host and has_fused_optimizers(backend)
+    weigh: Any = weight_of if on_host else weight_on(backend)
     options: dict[str, Any] = {"accumulate": 2, "max_grad_norm": 0.02, "skip_nonfinite": True}
     loop = Loop(backend, start := new_model(), fused=fused, **options)
-    loop.run(range(4), weigh=weight_on(backend))
-    with Waits() as waits:
-        loop.run(range(4, 4 + 2 * updates), weigh=weight_on(backend))
+    loop.run(range(4), weigh=weigh)
+    with Waits(on_host) as waits:
+        loop.run(range(4, 4 + 2 * updates), weigh=weigh)
     # A lazy device queues its uploads, and its late read is a plain one.
     count = waits.reads + (0 if backend.lazy else waits.uploads)
     allowed = 0 if fused else updates
