@@ -122,7 +122,7 @@ class Runtime:
         """A setting that is assigned would be silently ignored. Other names are the user's."""
         if not name.startswith("_") and name != "accumulate":
             backend_class = type(vars(self).get("_backend"))
-            if name in option_names(Runtime) | option_names(backend_class) | {"precision"}:
+            if name in option_names(Runtime) | option_names(backend_class):
                 raise AttributeError(
                     f"{name} is fixed when the Runtime is made: pass Runtime({name}=...). Only "
                     "accumulate can be set later."

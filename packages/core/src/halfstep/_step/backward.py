@@ -46,7 +46,7 @@ def dropping_gradients(counts: Truth, windows: Sequence[Window]) -> Iterator[Non
 
 
 def without_gradients(window: Window) -> list[Tensor]:
-    placeholders = set().union(*(optional(each, "placeholders")() for each in window.reducers))
+    placeholders = window.placeholders()
     return [
         p
         for p in window.parameters()

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from halfstep._step.engine import Engine
-from halfstep._step.window import Tally
+from halfstep._step.window import NOTHING, Tally
 
 State = Mapping[str, Any]
 Read = Callable[[Any], Any]
@@ -38,7 +38,7 @@ def deal(
         dealt: dict[str, Any] = dict(saved[0], unscaled=None, placeholders=[])
         dealt["reached"] = any(each["reached"] for each in saved)
         if ends_micro_batches:
-            ended, current, dealt["reached"] = whole, Tally(), False
+            ended, current, dealt["reached"] = whole, NOTHING, False
         unused = set.intersection(*(set(each["placeholders"]) for each in saved))
         for layer in ("gradients", "set_aside")[: 1 + (dealt["set_aside"] is not None)]:
             dealt[layer] = []

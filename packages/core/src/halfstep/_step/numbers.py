@@ -78,7 +78,7 @@ class Numbers:
 
     def read(self, values: Sequence[Any]) -> list[Any]:
         """The values with floats for tensors, in one read that waits for the device."""
-        tensors = {id(value): value for value in values if isinstance(value, Tensor)}
+        tensors = _distinct_tensors(values)
         if len(tensors) == 1:
             (joined,) = tensors.values()
         elif tensors:
@@ -91,7 +91,7 @@ class Numbers:
 
     def read_later(self, values: Sequence[Any]) -> Callable[[], list[Any]]:
         """Like `read`, but the copy starts now and is waited for when the result is called."""
-        tensors = {id(value): value for value in values if isinstance(value, Tensor)}
+        tensors = _distinct_tensors(values)
         joined = torch.stack([self.tensor(tensor) for tensor in tensors.values()])
         self._backend.flush()  # so that a lazy device has them before it begins the update
         arrive = optional(self._backend, "read_later")(joined)
@@ -121,6 +121,10 @@ def larger(one: Number, other: Number) -> Number:
 def nonzero(number: Number) -> Number:
     """The number as a divisor: 1 in place of 0, where what is divided is 0 too."""
     return torch.where(number > 0, number, 1.0) if isinstance(number, Tensor) else number or 1.0
+
+
+def _distinct_tensors(values: Sequence[Any]) -> dict[int, Tensor]:
+    return {id(value): value for value in values if isinstance(value, Tensor)}
 
 
 def _filled(values: Sequence[Any], ids: Iterable[int], floats: list[float]) -> list[Any]:

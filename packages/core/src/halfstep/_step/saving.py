@@ -50,7 +50,7 @@ def _capture(engine: Engine, window: Window) -> dict[str, Any]:
     spent = window.phase is Phase.SPENT
     existing = ((p, p.grad) for p in parameters if spent and p.grad is not None)
     unsaved = window.unsaved | {p: g.sparse_dim() if g.is_sparse else 0 for p, g in existing}
-    placeholders = set().union(*(optional(each, "placeholders")() for each in window.reducers))
+    placeholders = window.placeholders()
     return {
         "updates": window.updates,
         "last_step": window.last_step._state(),

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep._gradients import Gradients, Number
-from halfstep._protocols import GradientSlot, Reducer
+from halfstep._protocols import GradientSlot, Reducer, optional
 from halfstep._step.numbers import larger
 from halfstep._step.verdict import StepResult
 
@@ -114,6 +114,10 @@ class Window:
 
     def slots(self) -> list[GradientSlot]:
         return [*self.parameters(), *self.hidden.values()]
+
+    def placeholders(self) -> set[Tensor]:
+        """The parameters whose `.grad` exists only because the ranks must reduce alike."""
+        return set().union(*(optional(each, "placeholders")() for each in self.reducers))
 
     def gradients(self) -> Gradients:
         return Gradients(self.parameters())
