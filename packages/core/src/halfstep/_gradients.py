@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 Number = float | Tensor
 """A float on the host, or a 0-d tensor that stays on the device."""
 
-_SMALL = 4096
+_SMALL, _LARGE, _ROWS_TO_WIDEN = 4096, 2**17, 256
 
 
 class Gradients:
@@ -74,15 +74,37 @@ def norm(tensors: list[Tensor], device: torch.device, order: float = 2.0) -> Ten
     if not tensors:
         return torch.zeros((), device=device)
     if tensors[0].is_cpu:
-        # The CPU has no fused kernel for a list, and for a small tensor the call is all the cost.
-        small = [tensor for tensor in tensors if tensor.numel() <= _SMALL]
-        if len(small) > 1:
-            large = [t for t in tensors if t.numel() > _SMALL] if len(small) < len(tensors) else []
-            tensors = [*large, torch._utils._flatten_dense_tensors(small)]
-    if len(tensors) > 1:
-        parts = torch._foreach_norm(tensors, order)
-        tensors = [torch.stack([p if p.device == device else p.to(device) for p in parts])]
-    total = torch.linalg.vector_norm(tensors[0], order)
+        tensors = _condensed(tensors, order)
+    parts: list[Tensor] = []
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if len(tensors) > 1 else ():
+        alike = [tensor for tensor in tensors if tensor.dtype is dtype]
+        parts += torch._foreach_norm(alike, order, **_in_fp32(alike[0]))
+    whole = torch.stack([p.to(device, torch.float32) for p in parts]) if parts else tensors[0]
+    total = torch.linalg.vector_norm(whole, order, **_in_fp32(whole))
     if total.requires_grad or total.dtype is not torch.float32 or total.device != device:
         return total.detach().to(device, torch.float32)
     return total
+
+
+def _in_fp32(tensor: Tensor) -> dict[str, Any]:
+    return {"dtype": torch.float32} if tensor.dtype.itemsize < 4 else {}
+
+
+def _condensed(tensors: list[Tensor], order: float) -> list[Tensor]:
+    """Tensors with the same norm, of sizes that suit the CPU.
+
+    For a small tensor the call is all the cost. A large one is summed by one thread, in one fp32
+    total that is 0.3% short after 40 million terms. Its rows have neither fault.
+    """
+    small = [tensor for tensor in tensors if tensor.numel() <= _SMALL]
+    condensed = [torch._utils._flatten_dense_tensors(small)] if small else []
+    for tensor in tensors if len(small) < len(tensors) else ():
+        if tensor.numel() >= _LARGE and tensor.is_contiguous():
+            rows, rest = tensor.view(-1).tensor_split([tensor.numel() // _SMALL * _SMALL])
+            widened = _in_fp32(tensor)  # torch makes a copy for that, which should stay in cache
+            blocks = rows.view(-1, _SMALL).split(_ROWS_TO_WIDEN if widened else len(rows))
+            norms = [torch.linalg.vector_norm(each, order, dim=1, **widened) for each in blocks]
+            condensed.append(torch.cat([*norms, rest.abs()]))
+        elif tensor.numel() > _SMALL:
+            condensed.append(tensor)
+    return condensed

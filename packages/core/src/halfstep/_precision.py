@@ -28,5 +28,5 @@ def parse_precision(value: object) -> Precision:
     for precision, spellings in _SPELLINGS.items():
         if text == precision or text in spellings:
             return precision
-    hint = " Trainable weights always stay in fp32." if text.endswith("-true") else ""
+    hint = " For bf16 weights, pass weights='bf16'." if text.endswith("-true") else ""
     raise ValueError(f"Unknown precision {value!r}. Choose from {', '.join(_SPELLINGS)}.{hint}")

@@ -5,7 +5,7 @@ core asks for, each member with the default that stands in where a backend lacks
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal, Protocol, TypeVar, runtime_checkable
 
 import torch
@@ -171,6 +171,17 @@ class OptionalBackend:
     """A class method that replaces `unavailable` when the options matter."""
     asynchronous: bool = False
     """Whether the device runs behind the host, so that reading a value makes the host wait."""
+    fused_optimizers: bool = False
+    """Whether core may choose torch's fused optimizer kernels, where the device has them."""
+
+    @staticmethod
+    def bf16_kernels() -> Any:
+        """The `Bf16Kernels` for bf16 weights, or None for the default. All ranks call it."""
+
+    @staticmethod
+    def during_backward() -> AbstractContextManager[Any]:
+        """Surrounds each backward that core runs."""
+        return nullcontext()
 
     @staticmethod
     def read_later(tensor: Tensor) -> Callable[[], list[float]]:

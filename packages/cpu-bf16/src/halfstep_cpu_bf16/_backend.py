@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,13 +11,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from halfstep import BackendUnavailableError
-from halfstep.backends import EagerBackend, Reducer
-from halfstep_cpu_bf16 import _hardware, _ipex
+from halfstep.backends import Bf16Kernels, EagerBackend, Reducer
+from halfstep_cpu_bf16 import _hardware, _ipex, _memory
 from halfstep_cpu_bf16._dynamo import hide_from_dynamo
 
 # The fast path rests on private parts of torch, which a later release may change.
 try:
     from halfstep_cpu_bf16._context import autocast as _autocast
+    from halfstep_cpu_bf16._sums import in_fp32 as _sums_in_fp32
 except Exception as error:
     _import_error: Exception | None = error
 else:
@@ -29,6 +30,7 @@ class CpuBackend(EagerBackend):
 
     `fast_path` runs the heavy 16-bit kernels through fp32. By default it is on where the CPU has
     no instructions for the precision. `ipex` applies Intel Extension for PyTorch.
+    `keep_freed_memory` changes the process's allocator once training begins.
     """
 
     name = "cpu-bf16"
@@ -40,16 +42,18 @@ class CpuBackend(EagerBackend):
         *,
         fast_path: bool | None = None,
         ipex: bool = False,
+        keep_freed_memory: bool = True,
         **options: Any,
     ) -> None:
         if fast_path is not None and not isinstance(fast_path, bool):
             raise TypeError(f"fast_path must be True, False or None, not {fast_path!r}.")
-        if not isinstance(ipex, bool):
-            raise TypeError(f"ipex must be True or False, not {ipex!r}.")
+        for name, value in ("ipex", ipex), ("keep_freed_memory", keep_freed_memory):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
         if ipex:
             _ipex.load()
         super().__init__(precision, **options)
-        self.ipex = ipex
+        self.ipex, self.keep_freed_memory = ipex, keep_freed_memory
         self.fast_path = self.precision != "fp32" and (
             not _hardware.is_native(self.precision) if fast_path is None else fast_path
         )
@@ -64,6 +68,8 @@ class CpuBackend(EagerBackend):
 
     @classmethod
     def describe(cls) -> dict[str, str]:
+        from halfstep_cpu_bf16._build import build
+
         native = {precision: _hardware.is_native(precision) for precision in ("bf16", "fp16")}
         emulated = " and ".join(precision for precision, yes in native.items() if not yes)
         return {
@@ -71,6 +77,8 @@ class CpuBackend(EagerBackend):
             "instructions": _hardware.instruction_level(),
             **{f"native {precision}": "yes" if yes else "no" for precision, yes in native.items()},
             "fast path": f"on for {emulated}" if emulated else "off",
+            "bf16 weights": build().summary,
+            "keeps freed memory": f"no: {reason}" if (reason := _memory.why_not()) else "yes",
             "threads": str(torch.get_num_threads()),
             "torch": str(torch.__version__),
         }
@@ -92,6 +100,18 @@ class CpuBackend(EagerBackend):
     def autocast(self) -> AbstractContextManager[Any]:
         return super().autocast() if _import_error else _autocast(super().autocast, self.fast_path)
 
+    def during_backward(self) -> AbstractContextManager[Any]:
+        return nullcontext() if _import_error or self.precision == "fp32" else _sums_in_fp32()
+
+    def bf16_kernels(self) -> Bf16Kernels:
+        from halfstep_cpu_bf16._build import build
+        from halfstep_cpu_bf16._updates import CKernels
+
+        library = build().library
+        # The two kinds differ in a square root's last bit, so replicas must not mix them.
+        everywhere = self.collectives.all_reduce(torch.tensor(float(library is not None)), "min")
+        return CKernels(library) if library and everywhere else Bf16Kernels()
+
     def place(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> nn.Module:
         module = super().place(module, keep_fp32)
         if self.ipex:
@@ -106,6 +126,8 @@ class CpuBackend(EagerBackend):
         return super().distribute(module, shard, keep_fp32)
 
     def tune(self, module: nn.Module, optimizer: Optimizer) -> None:
+        if self.keep_freed_memory and not _memory.why_not():
+            _memory.keep_freed_memory()
         if self.ipex:
             _ipex.fuse_step(optimizer)
 

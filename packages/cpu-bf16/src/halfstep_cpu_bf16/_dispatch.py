@@ -43,13 +43,13 @@ _OFF_IN_KERNEL = _key_set(_SWITCH_NAME, _KERNEL_NAME, "AutocastCPU")
 _PYTHON_BITS = _key_set("Python").raw_repr()
 _ORDINARY_BITS = _key_set("CPU", "BackendSelect", "ADInplaceOrView", "AutogradCPU").raw_repr()
 
-_libraries: list[Any] = []  # A registration lasts as long as its library.
+_libraries: dict[str, Any] = {}  # A registration lasts as long as its library.
 _registering = threading.Lock()
 
 
 def switch(on: bool) -> bool:
     """Turn the fast path on or off for this thread, and return how it was."""
-    if on and not _libraries:
+    if on and _SWITCH_NAME not in _libraries:
         _register()
     before = is_on()
     _C._dispatch_tls_set_dispatch_key_included(_SWITCH, on)
@@ -62,21 +62,27 @@ def is_on() -> bool:
 
 def _register() -> None:
     with _registering:
-        if _libraries:
+        if _SWITCH_NAME in _libraries:
             return
-        # Unlike torch.library.Library, these leave no Python finalizer to run at exit.
-        everything, aten = (_C._dispatch_library("IMPL", space, "") for space in ("_", "aten"))
-        for key in _SWITCH_NAME, _KERNEL_NAME:
-            everything.fallback(key, torch.library.fallthrough_kernel)
-        for op in (*_kernels.FUNCTIONAL, *_kernels.WRITING):
-            at_switch = _product_at_switch if op in _kernels.MATMULS else _at_switch
-            for key, kernel in (_SWITCH_NAME, at_switch), (_KERNEL_NAME, _at_kernel):
-                aten.impl(op.name(), key, functools.partial(kernel, op), with_keyset=True)
-        # torch.cond and its like are dispatched in Python, which has no fallbacks.
-        _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_SWITCH)
-        for higher_order in _ops._higher_order_ops.values():
-            higher_order.fallthrough(_SWITCH)
-        _libraries.extend((everything, aten))
+        ops = (*_kernels.FUNCTIONAL, *_kernels.WRITING)
+        borrow(_KERNEL_NAME, {op: functools.partial(_at_kernel, op) for op in ops})
+        at_switch = {op: _product_at_switch if op in _kernels.MATMULS else _at_switch for op in ops}
+        borrow(_SWITCH_NAME, {op: functools.partial(at_switch[op], op) for op in ops})
+
+
+def borrow(name: str, kernels: dict[OpOverload, Any]) -> None:
+    """Give an empty dispatch key these kernels, and let every other op pass it."""
+    # Unlike torch.library.Library, these leave no Python finalizer to run at exit.
+    everything, aten = (_C._dispatch_library("IMPL", space, "") for space in ("_", "aten"))
+    everything.fallback(name, torch.library.fallthrough_kernel)
+    for op, kernel in kernels.items():
+        aten.impl(op.name(), name, kernel, with_keyset=True)
+    # torch.cond and its like are dispatched in Python, which has no fallbacks.
+    key = _C._parse_dispatch_key(name)
+    _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for higher_order in _ops._higher_order_ops.values():
+        higher_order.fallthrough(key)
+    _libraries[name] = everything, aten
 
 
 @hide_from_dynamo

@@ -29,7 +29,7 @@ _CAPS_WITHOUT = {"bf16": _BELOW_BF16, "fp16": _BELOW_BF16 | {"AVX512_CORE_BF16"}
 def is_native(precision: str) -> bool:
     """Whether torch's matmuls and convolutions get instructions for "bf16" or "fp16"."""
     return (
-        bool(_flags() & _NATIVE_FLAGS[precision])
+        bool(flags() & _NATIVE_FLAGS[precision])
         and _onednn_cap() not in _CAPS_WITHOUT[precision]
         and _onednn_serves(precision)
     )
@@ -58,7 +58,7 @@ def _onednn_serves(precision: str) -> bool:
 
 
 @functools.cache
-def _flags() -> frozenset[str]:
+def flags() -> frozenset[str]:
     if hasattr(torch.cpu, "get_capabilities"):
         return frozenset(flag for flag, on in torch.cpu.get_capabilities().items() if on is True)
     listed = _cpuinfo().get("flags") or _cpuinfo().get("Features")

@@ -4,7 +4,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib import metadata
 from typing import Any, ClassVar, TypeVar
 
@@ -156,6 +156,9 @@ class CudaFp8Backend(CudaBackend):
             return outer
         inner = _without_fused_attention() if self._emulate else self._engine.autocast()
         return _nested(outer, inner)
+
+    def during_backward(self) -> AbstractContextManager[Any]:
+        return getattr(self._cpu_backend, "during_backward", nullcontext)()
 
     def place(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> nn.Module:
         report = self._policy.decide(module, self._engine, keep_fp32)

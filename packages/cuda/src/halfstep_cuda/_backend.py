@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.backends import EagerBackend
+from halfstep.backends import Bf16Kernels, EagerBackend
 from halfstep_cuda import _hardware
 
 
@@ -66,6 +66,9 @@ class CudaBackend(EagerBackend):
             return None
         card = torch.cuda.get_device_name(self.device)
         return f"{card} has no bf16 instructions, so bf16 is emulated. fp16 is native there."
+
+    def bf16_kernels(self) -> Bf16Kernels:
+        return Bf16Kernels(compile=self.device.type == "cuda")
 
     def transfer(self, tensor: Tensor) -> Tensor:
         if self.device.type != "cuda" or not tensor.is_cpu or not _is_dense(tensor):

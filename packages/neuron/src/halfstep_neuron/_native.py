@@ -22,6 +22,9 @@ class NativeNeuronBackend(EagerBackend):
     process_group = "neuron"
     priority = 25
     stack = "native"
+    fused_optimizers = (
+        False  # an op without a kernel falls back to the host, so a trial says nothing
+    )
 
     @classmethod
     def unavailable(cls) -> str | None:

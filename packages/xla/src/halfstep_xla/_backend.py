@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import BackendUnavailableError, Collectives
-from halfstep.backends import EagerBackend, Reducer, SoloReducer
+from halfstep.backends import Bf16Kernels, EagerBackend, Reducer, SoloReducer
 
 T = TypeVar("T")
 
@@ -107,6 +107,9 @@ class XlaBackend(EagerBackend):
 
     def checkpoint(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         return _part("recompute").checkpoint(function, args, kwargs)
+
+    def bf16_kernels(self) -> Bf16Kernels:
+        return _part("bf16").XlaKernels(lazy=True)
 
     def transfer(self, tensor: Tensor) -> Tensor:
         self._compiles.note_shape(tensor.shape)

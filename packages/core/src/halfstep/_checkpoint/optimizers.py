@@ -108,13 +108,15 @@ def _load(optimizer: Optimizer, state: dict[str, Any], exact: set[Tensor]) -> No
     indices = [index for group in state["param_groups"] for index in group["params"]]
     for index, parameter in zip(indices, _parameters(optimizer), strict=True):
         given, taken = state["state"].get(index), optimizer.state.get(parameter)
-        if parameter not in exact or not isinstance(given, dict) or not isinstance(taken, dict):
+        if not isinstance(given, dict) or not isinstance(taken, dict):
             continue
         for key, value in given.items():
             if isinstance(value, str) and key in taken:
                 taken[key] = value
             elif isinstance(value, Tensor) and isinstance(cast := taken.get(key), Tensor):
-                taken[key] = cast if cast.dtype == value.dtype else value.to(cast.device)
+                # State of the weight's shape follows it into another dtype.
+                follows = parameter not in exact and value.shape == parameter.shape
+                taken[key] = cast if follows or cast.dtype == value.dtype else value.to(cast.device)
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

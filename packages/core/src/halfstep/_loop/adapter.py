@@ -29,8 +29,10 @@ class LoopAdapter:
         accumulate: Accumulate,
         max_grad_norm: float | None,
         guard: bool,
+        bf16_weights: bool = False,
     ) -> None:
-        self.engine = Engine(backend, scaler, Settings(1, False, max_grad_norm, guard))
+        settings = Settings(1, False, max_grad_norm, guard, bf16_weights)
+        self.engine = Engine(backend, scaler, settings)
         self.steppers: list[Stepper] = []
         self.batches = Batches()
         self.others = OtherOptimizers(self.engine)

@@ -65,7 +65,7 @@ class _Evaluations:
         try:
             if window.reached and (overflow := self._make_true()):
                 self._evaluate(overflow)
-            self._loss = window.optimizer.step(self._evaluate)
+            self._loss = engine.updater.step_with(window, self._evaluate)
         except _Skip:
             undo()
         if not (self._verdicts or self._called):

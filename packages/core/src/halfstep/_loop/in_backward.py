@@ -23,6 +23,7 @@ def refuse_what_it_cannot_do(
     conflicts = {
         "accumulate. Set accumulate=1": accumulates,
         "take max_grad_norm. Pass clip_grad_norm to it instead": clips,
+        "round stochastically. Leave weights='bf16' out": engine.settings.bf16_weights,
         "undo an fp16 overflow. Use bf16": engine.units.scaling,
         "skip on its gradients. Leave skip_nonfinite unset": guard_was_asked,
         "average gradients over ranks. Run one process": engine.backend.collectives.world_size > 1,

@@ -50,15 +50,8 @@ def run_in_fp32(
 
     Their 16-bit weights are widened for good, which loses nothing. So call this before sharding.
     """
-    kept: dict[int, nn.Module] = {}
-    for name in names:
-        parent = module.get_submodule(name.rpartition(".")[0])
-        # It uses the weights of its `out_proj` without calling it.
-        top = parent if isinstance(parent, nn.MultiheadAttention) else module.get_submodule(name)
-        # Descendants too: a container may be iterated over, and never called.
-        kept.update((id(child), child) for child in top.modules())
     handles = []
-    for child in kept.values():
+    for child in kept_modules(module, names):
         for tensor in (*child.parameters(recurse=False), *child.buffers(recurse=False)):
             if tensor.dtype in HALF_DTYPES:
                 tensor.data = tensor.data.float()
@@ -67,6 +60,17 @@ def run_in_fp32(
             handles.append(child.register_forward_pre_hook(region.enter, with_kwargs=True))
             handles.append(child.register_forward_hook(region.leave, always_call=True))
     return handles
+
+
+def kept_modules(module: nn.Module, names: Collection[str]) -> list[nn.Module]:
+    kept: dict[int, nn.Module] = {}
+    for name in names:
+        parent = module.get_submodule(name.rpartition(".")[0])
+        # It uses the weights of its `out_proj` without calling it.
+        top = parent if isinstance(parent, nn.MultiheadAttention) else module.get_submodule(name)
+        # Descendants too: a container may be iterated over, and never called.
+        kept.update((id(child), child) for child in top.modules())
+    return list(kept.values())
 
 
 def kept_names(module: nn.Module) -> list[str]:

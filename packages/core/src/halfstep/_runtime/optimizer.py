@@ -107,7 +107,8 @@ class PreparedOptimizer(Optimizer):
     def __reduce__(self) -> tuple[Any, ...]:
         engine = self._stepper.engine
         accumulate = engine.settings.size if self._loop is None else self._loop.accumulate
-        settings = accumulate, engine.settings.max_grad_norm, engine.settings.guard
+        own = engine.settings
+        settings = accumulate, own.max_grad_norm, own.guard, own.bf16_weights
         return _detached, (self.optimizer, engine.backend, engine.scaler, *settings)
 
     def __repr__(self) -> str:

@@ -17,6 +17,7 @@ from halfstep._loop.scheduler import PreparedScheduler, is_scheduler
 from halfstep._runtime.keep_fp32 import check_patterns
 from halfstep._runtime.model import PreparedModel, unwrap
 from halfstep._runtime.optimizer import PreparedOptimizer
+from halfstep._runtime.weights import Weights, refuse_fp16
 from halfstep._runtime.wiring import Wiring
 
 
@@ -25,13 +26,14 @@ class ModelOptions:
     keep_fp32: tuple[str, ...]
     compile: dict[str, Any] | None
     shard: Any
+    weights: Weights
     upcast_outputs: bool
 
 
 class Preparer:
     def __init__(self, job: Job, options: ModelOptions, guard_was_asked: bool) -> None:
         self.job, self.options, self._guard_was_asked = job, options, guard_was_asked
-        self.wiring = Wiring(job, options.keep_fp32, options.shard)
+        self.wiring = Wiring(job, options.keep_fp32, options.shard, options.weights)
         # Keyed by id, and each entry keeps its original alive.
         self._prepared: dict[int, tuple[Any, Any]] = {}
         self._feeds: dict[PreparedLoader, Feed] = {}
@@ -43,7 +45,8 @@ class Preparer:
         self._check(list(new.values()))
         if close_window is not None and not any(map(is_loader, originals)):
             raise ValueError("close_window is an option for loaders, and this call has none.")
-        for original in new.values():
+        # Optimizers first, so that a model is known to train before it is moved or sharded.
+        for original in sorted(new.values(), key=lambda each: not isinstance(each, Optimizer)):
             self._prepared[id(original)] = (original, self._wrap(original))
         prepared = [None if each is None else self._prepared[id(each)][1] for each in originals]
         for each in prepared:
@@ -88,6 +91,11 @@ class Preparer:
                 refuse_what_it_cannot_do(optimizer, engine, accumulate != 1, others, asked)
             elif isinstance(optimizer, LBFGS) and accumulate not in (1, "manual"):
                 raise cannot_accumulate(optimizer)
+            elif isinstance(optimizer, LBFGS) and engine.settings.bf16_weights:
+                raise ValueError(
+                    "LBFGS learns curvature from small differences of weights, which bf16 cannot "
+                    "hold. Leave weights='bf16' out."
+                )
 
     def _check(self, objects: list[Any]) -> None:
         """Refuse what cannot work, before anything is changed."""
@@ -112,6 +120,8 @@ class Preparer:
             check_patterns(modules, self.options.keep_fp32)
         optimizers = [each for each in objects if isinstance(each, Optimizer)]
         self.check_optimizers(job.loop.accumulate, optimizers)
+        if self.options.weights == "keep" and job.loop.engine.units.scaling:
+            refuse_fp16(p for each in optimizers for g in each.param_groups for p in g["params"])
 
     def _wrap(self, original: Any) -> Any:
         job, options = self.job, self.options

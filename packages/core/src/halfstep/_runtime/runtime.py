@@ -27,6 +27,7 @@ from halfstep._runtime.model import unwrap
 from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.prepare import ModelOptions, Preparer
 from halfstep._runtime.scaler import CurrentScaler
+from halfstep._runtime.weights import check_precision, parse_weights
 from halfstep._text import suggest
 from halfstep.backends._registry import get_backend, option_names, resolve
 from halfstep.backends._shard_options import parse_shard
@@ -45,6 +46,7 @@ class Runtime:
         backend: str | Backend | None = None,
         *,
         precision: object = None,
+        weights: object = "fp32",
         accumulate: Accumulate = 1,
         max_grad_norm: float | None = None,
         scaler: Mapping[str, float] | None = None,
@@ -55,7 +57,7 @@ class Runtime:
         upcast_outputs: bool = True,
         **backend_options: Any,
     ) -> None:
-        accumulate = _parse_accumulate(accumulate)
+        accumulate, kept_as = _parse_accumulate(accumulate), parse_weights(weights)
         if max_grad_norm is not None:
             _require("max_grad_norm", max_grad_norm, numbers.Real, "a positive number or None")
         for name, value, kinds, wanted in (
@@ -73,13 +75,16 @@ class Runtime:
         parse_shard(shard)
 
         self._backend = _backend_from(backend, precision, backend_options, bool(shard))
+        check_precision(kept_as, self._backend.precision)
         self._scaler = self._backend.make_scaler(**(scaler or {}))
         scaling = self._scaler.is_enabled()
         if scaling and skip_nonfinite is False:
             raise ValueError("fp16 finds its loss scale by skipping. Leave skip_nonfinite unset.")
         guard = (scaling or not self._backend.lazy) if skip_nonfinite is None else skip_nonfinite
         limit = None if max_grad_norm is None else float(max_grad_norm)
-        self._loop = LoopAdapter(self._backend, self._scaler, accumulate, limit, guard)
+        self._loop = LoopAdapter(
+            self._backend, self._scaler, accumulate, limit, guard, kept_as == "bf16"
+        )
         if scaling and self._loop.engine.numbers.asynchronous:
             self._scaler = CurrentScaler(self._loop.engine)
         self._job = Job(self._backend, self._loop)
@@ -87,6 +92,7 @@ class Runtime:
             keep_fp32=(keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32),
             compile=dict(compile) if isinstance(compile, Mapping) else {} if compile else None,
             shard=shard,
+            weights=kept_as,
             upcast_outputs=upcast_outputs,
         )
         self._preparer = Preparer(self._job, options, guard_was_asked=bool(skip_nonfinite))
@@ -197,6 +203,8 @@ class Runtime:
             wiring.join()
         else:
             loop.backward(loss, weight, bool(last) if loop.manual else None, options)
+        if not windows:
+            wiring.trained_from_outside()
 
     @property
     def sync_gradients(self) -> bool:

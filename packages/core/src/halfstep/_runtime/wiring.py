@@ -6,6 +6,7 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -14,12 +15,13 @@ from halfstep._checkpoint.job import Job
 from halfstep._divergence.trace import recomputing
 from halfstep._loop.in_backward import updates_in_backward
 from halfstep._protocols import Reducer, optional
-from halfstep._runtime.keep_fp32 import kept_names, matching_names, run_in_fp32
-from halfstep._runtime.upcast import upcast_trainable
+from halfstep._runtime.keep_fp32 import HALF_DTYPES, kept_names, matching_names, run_in_fp32
+from halfstep._runtime.weights import Weights, keep_in_bf16, upcast_trainable
 from halfstep.backends._reducers import MeanReducer
 from halfstep.backends._repair import Repair, adopt, rebind
 
 _needs_gradient, _dtype = attrgetter("requires_grad"), attrgetter("dtype")
+_TOO_NARROW = {"fp32": HALF_DTYPES, "bf16": (torch.float16,)}
 
 
 class Outline:
@@ -63,8 +65,9 @@ class _Wired:
 
 
 class Wiring:
-    def __init__(self, job: Job, keep_fp32: tuple[str, ...], shard: Any) -> None:
-        self._job, self._keep_fp32, self._shard = job, keep_fp32, shard
+    def __init__(self, job: Job, keep_fp32: tuple[str, ...], shard: Any, weights: Weights) -> None:
+        self._job, self._keep_fp32, self._shard, self._weights = job, keep_fp32, shard, weights
+        self._trained_from_outside: set[nn.Module] = set()
         self._models: dict[nn.Module, _Wired] = {}
         self._loose_reducers: dict[tuple[int, ...], Reducer] = {}
         self._successors: Any = WeakTensorKeyDictionary()
@@ -87,6 +90,14 @@ class Wiring:
 
     def remove_model(self, module: nn.Module) -> None:
         optional(self._models.pop(module).reducer, "close")()
+        self._trained_from_outside.discard(module)
+
+    def trained_from_outside(self) -> None:
+        """Call it after a backward with no prepared optimizer. Some other one is about to step."""
+        new = self._models.keys() - self._trained_from_outside
+        if reached := [m for m in new if any(p.grad is not None for p in m.parameters())]:
+            self._trained_from_outside.update(reached)
+            self.join()
 
     def is_sharded(self, module: nn.Module) -> bool:
         return bool(self._models[module].reducer.hidden_slots())
@@ -123,7 +134,8 @@ class Wiring:
         self._rebind()
         for window in engine.windows:
             parameters = window.parameters()
-            upcast_trainable(parameters)
+            if self._weights != "keep":  # for those of no model
+                upcast_trainable(parameters, None, _TOO_NARROW[self._weights])
             for module, wired in self._models.items():
                 trains_it = not set(parameters).isdisjoint(module.parameters())
                 if trains_it and window.optimizer not in wired.optimizers:
@@ -150,8 +162,11 @@ class Wiring:
         self, module: nn.Module, repair: Repair, place: bool
     ) -> tuple[nn.Module, list[str]]:
         backend = self._job.backend
-        upcast_trainable(module.parameters(), module)
         kept = matching_names(module, self._keep_fp32)
+        if self._weights == "bf16":
+            keep_in_bf16(module, kept)
+        elif self._needs_upcast(module):
+            upcast_trainable(module.parameters(), module)
         if place:
             module = backend.place(module, kept) if kept else backend.place(module)
         repair.restore_ties(module)
@@ -160,10 +175,19 @@ class Wiring:
             run_in_fp32(module, [name for name in kept if name not in hooked], backend.device.type)
         return module, kept
 
+    def _needs_upcast(self, module: nn.Module) -> bool:
+        """A model that no optimizer trains, such as a teacher, stays as it was loaded."""
+        narrow = any(p.requires_grad and p.dtype in HALF_DTYPES for p in module.parameters())
+        if not narrow or self._weights != "fp32":
+            return False
+        owned = {self._successors.get(p, p) for p in chain(*self._groups())}
+        return module in self._trained_from_outside or not owned.isdisjoint(module.parameters())
+
     def _take_in_changes(self, module: nn.Module, wired: _Wired) -> None:
         """Layers may have been unfrozen, added, replaced or resized."""
         layers, buffers = _parts_of(module)
         has_other_tensors = wired.outline.differs([list(module.parameters())])
+        has_other_tensors |= self._needs_upcast(module)
         has_other_tensors |= layers != wired.layers and buffers != wired.buffers
         if not has_other_tensors and layers == wired.layers:
             return

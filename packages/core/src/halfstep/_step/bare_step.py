@@ -5,6 +5,7 @@ twentieth of a small model's step. On a torch that arranges this otherwise, it r
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,19 +22,32 @@ def has_hooks(optimizer: Optimizer) -> bool:
     return any(getattr(optimizer, name, True) for name in names)
 
 
-def step(optimizer: Any, *args: Any) -> None:
-    wrapper, own = type(optimizer).step, vars(optimizer).get("step")
+def has_pre_hooks(optimizer: Optimizer) -> bool:
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", True) or _GLOBAL_HOOKS[0])
+
+
+def unwrapped(optimizer: Optimizer) -> Callable[..., Any] | None:
+    """The function inside torch's wrapper, unless something else has wrapped or replaced it."""
+    wrapper: Any = type(optimizer).step
+    own = vars(optimizer).get("step")
     # A scheduler puts a wrapper of its own on the object, which only notes the call.
     by_scheduler = getattr(own, "__globals__", None) is vars(lr_scheduler)
-    if (
-        getattr(wrapper, "__code__", None) is not _WRAPPER
-        or not (own is None or (by_scheduler and getattr(own, "__wrapped__", None) is wrapper))
-        or has_hooks(optimizer)
-        or any(_GLOBAL_HOOKS)
-        or _is_profiling()
-    ):
-        optimizer.step(*args)
-        return
-    if by_scheduler:
+    if own is not None and not (by_scheduler and getattr(own, "__wrapped__", None) is wrapper):
+        return None
+    return wrapper.__wrapped__ if getattr(wrapper, "__code__", None) is _WRAPPER else None
+
+
+def run_as_step(function: Callable[..., Any], optimizer: Any, *args: Any) -> None:
+    """Hooks, schedulers and the profiler take the call for the optimizer's own `step`."""
+    if "step" in vars(optimizer):
         optimizer._opt_called = True
-    wrapper.__wrapped__(optimizer, *args)
+    if has_hooks(optimizer) or any(_GLOBAL_HOOKS) or _is_profiling():
+        function = Optimizer.profile_hook_step(function)
+    function(optimizer, *args)
+
+
+def step(optimizer: Optimizer, *args: Any) -> None:
+    if function := unwrapped(optimizer):
+        run_as_step(function, optimizer, *args)
+    else:
+        optimizer.step(*args)

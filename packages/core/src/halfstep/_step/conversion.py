@@ -7,6 +7,7 @@ ranks reach the update, so each new rank can take an equal part of them.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from halfstep._step.engine import Engine
@@ -80,6 +81,7 @@ def _sum(by_rank: Sequence[Sequence[Any]], factors: Sequence[float], read: Read)
     for gradients, factor in zip(by_rank, factors, strict=True):
         for gradient in gradients:
             if gradient is not None:
-                term = read(gradient) * factor
+                term = read(gradient)
+                term = (term.float() if term.dtype is torch.bfloat16 else term) * factor
                 total = term if total is None else total + term
     return total

@@ -7,21 +7,22 @@ updates. Once that verdict is on the host, `_record` counts the update and moves
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halfstep._bf16.rounding import Rounding
 from halfstep._divergence.watch import Watch
 from halfstep._gradients import Gradients, Number, norm
-from halfstep._protocols import Backend, Reducer, Scaler
+from halfstep._protocols import Backend, Reducer, Scaler, optional
 from halfstep._step import backward
 from halfstep._step.numbers import Numbers, Truth, is_known, nonzero, where
 from halfstep._step.statistics import Statistics
 from halfstep._step.units import Units
-from halfstep._step.update import Updater
+from halfstep._step.update import Route, Updater
 from halfstep._step.verdict import ZERO_WEIGHT, StepResult, Verdict
 from halfstep._step.window import NOTHING, Held, Tally, Unscaled, Window, clear
 
@@ -34,6 +35,8 @@ class Settings:
     """Whether an update can have several parts. If not, a weight matters only if it is 0."""
     max_grad_norm: float | None
     guard: bool
+    bf16_weights: bool = False
+    """Whether bf16 parameters, their gradients and their state are rounded stochastically."""
 
 
 class Engine:
@@ -45,8 +48,11 @@ class Engine:
         self.units = Units(self.numbers, backend.collectives, scaler, self.windows)
         self.statistics = Statistics()
         self.watch = Watch(backend)
-        self._updater = Updater(backend, self.numbers)
+        self.updater = Updater(backend, self.numbers, settings.bf16_weights)
+        self._during_backward = optional(backend, "during_backward")
         self._one_model = True
+        self.backwards = 0
+        """How many it has run, which keys the noise with which bf16 gradients add up."""
 
     @property
     def plain(self) -> bool:
@@ -79,7 +85,9 @@ class Engine:
         factor = tally.share if plain else self.units.loss_factor(tally.share, settings.size)
         scaled = self.numbers.times(loss, factor)
 
-        reached = self._backward(scaled, weight, last, options)
+        with self._during_backward():
+            reached = self._backward(scaled, weight, last, options)
+        self.backwards += 1
         for window in windows:
             if not window.reached:
                 window.current, window.reached = tally, window in reached
@@ -102,24 +110,24 @@ class Engine:
         """Update, or skip. With `give_loss`, the optimizer gets a closure for the window's loss."""
         self._need_the_scale()
         window.catch_up()  # the scheduler may owe a tick for the last update
-        optimizer, guard, limit = window.optimizer, self.settings.guard, self.settings.max_grad_norm
+        guard, limit = self.settings.guard, self.settings.max_grad_norm
         verdict, gradients = self.judge(window)
-        own_weight = window.ended.weight
+        own_weight, route = window.ended.weight, self.updater.route(window)
         self.reopen(window)  # now, so that a loop which catches the optimizer's error can go on
 
         if self.backend.dry_run() or not self._may_skip(own_weight, verdict):
             reason = None
         elif is_known(verdict.weight) and not verdict.weight:
             reason = ZERO_WEIGHT
-        elif self._updater.can_skip_on_device(optimizer) and not self.watch.is_about_to_trace():
-            self._update_ahead_of_the_verdict(window, verdict, gradients)
+        elif self.updater.can_skip_on_device(route) and not self.watch.is_about_to_trace():
+            self._update_ahead_of_the_verdict(route, verdict, gradients)
             return
         else:
             verdict = self._read(verdict)
             reason = verdict.reason_to_skip(guard)
         if reason is None:
             closure = (lambda: verdict.loss / nonzero(verdict.weight),) if give_loss else ()
-            self._updater.step(optimizer, gradients, verdict.factor(limit), *closure)
+            self.updater.step(route, gradients, verdict.factor(limit), *closure)
         self.finish(window, verdict, reason)
 
     def judge(self, window: Window) -> tuple[Verdict, Gradients]:
@@ -179,13 +187,13 @@ class Engine:
             self.watch.record(window, reason is None, result.scale, at_floor)
 
     def _update_ahead_of_the_verdict(
-        self, window: Window, verdict: Verdict, gradients: Gradients
+        self, route: Route, verdict: Verdict, gradients: Gradients
     ) -> None:
         """The device skips by itself, and the host learns of it at `window.catch_up`."""
-        guard, limit = self.settings.guard, self.settings.max_grad_norm
+        window, guard, limit = route.window, self.settings.guard, self.settings.max_grad_norm
         read = self.numbers.read_later(verdict)
         applies: Any = verdict.applies(guard)
-        undo = self._updater.step_if(applies, window.optimizer, gradients, verdict.factor(limit))
+        undo = self.updater.step_if(applies, route, gradients, verdict.factor(limit))
         self.statistics.mend()
         result = StepResult(self.scaler.get_scale(), window.catch_up)
 
@@ -232,7 +240,7 @@ class Engine:
             counts: Truth = True
         else:
             counts = self.numbers.operand(weight) > 0
-        if counts is True and not several and not self.reducers:
+        if counts is True and not (several or self.reducers or self.settings.bf16_weights):
             loss.backward(**options)
             return windows
         before = [window.take_fingerprint() for window in windows] if several else []
@@ -243,6 +251,8 @@ class Engine:
                 stack.enter_context(reducer.during_backward(last, alone))
             if counts is not True:
                 stack.enter_context(backward.dropping_gradients(counts, windows))
+            if self.settings.bf16_weights:
+                stack.enter_context(self._accumulating())
             loss.backward(**options)
             if several:
                 pairs = zip(windows, before, strict=True)
@@ -250,6 +260,17 @@ class Engine:
             for window, parameters in unused.items():
                 backward.leave_without_gradients(window, parameters)
         return windows
+
+    def _accumulating(self) -> AbstractContextManager[None]:
+        slots = {w.hidden.get(p, p): None for w in self.windows for p in w.parameters()}
+        return self._rounding("backward").accumulating(slots)
+
+    def _rounding(self, purpose: str) -> Rounding:
+        """Its noise differs from backward to backward, and from rank to rank."""
+        assert self.updater.kernels is not None
+        return Rounding(
+            self.updater.kernels, purpose, self.backend.collectives.rank, self.backwards
+        )
 
     def _reduce(self, window: Window) -> None:
         if window.reducers:
@@ -316,9 +337,10 @@ class Engine:
         if not keep_new:
             clear(window.slots(), set_to_none=True)
             window.forget_micro_batch()
+        add = self._rounding("take back").add if self.settings.bf16_weights else torch.add
         for slot, held in (window.set_aside or {}).items():
             new = slot.grad
-            slot.grad = held.grad if new is None or held.grad is None else held.grad + new
+            slot.grad = held.grad if new is None or held.grad is None else add(held.grad, new)
         window.set_aside = None
         window.fingerprint = window.take_fingerprint()
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from halfstep._protocols import optional
@@ -35,6 +36,7 @@ def capture(engine: Engine) -> dict[str, Any]:
         "scale": engine.scaler.get_scale() if units.scaling else None,
         "unit": units.unit,
         "unit_is_shared": units.unit_is_shared,
+        "backwards": engine.backwards,
         "overflowed": units.overflowed,
         "statistics": engine.statistics.state(),
         "windows": [_capture(engine, window) for window in engine.windows],
@@ -94,7 +96,7 @@ def restore(engine: Engine, saved: Saved, ends_micro_batches: bool) -> list[str]
 
     on_device = functools.partial(saved.read, device=engine.backend.device)
     units.unit, units.overflowed = on_device(state["unit"]), state["overflowed"]
-    units.unit_is_shared = state["unit_is_shared"]
+    units.unit_is_shared, engine.backwards = state["unit_is_shared"], state.get("backwards", 0)
     engine.statistics.load(on_device(state["statistics"]))
     pairs = list(zip(engine.windows, state["windows"], strict=False))
     units.closed = {window for window, own in pairs if own["closed"]}
@@ -124,7 +126,9 @@ def _restore_gradients(window: Window, state: Mapping[str, Any], saved: Saved) -
     def place(gradient: Any, slot: Any, parameter: Tensor) -> Tensor:
         if slot is parameter:
             return saved.place(gradient, parameter)
-        return saved.read(gradient).to(parameter.device)
+        whole = saved.read(gradient).to(parameter.device)
+        # Unless sharding gathers in 16 bits, it keeps gradients in the weights' dtype.
+        return whole if whole.dtype is torch.float32 else whole.to(parameter.dtype)
 
     for slot, gradient in placed(state["gradients"]).items():
         slot.grad = gradient

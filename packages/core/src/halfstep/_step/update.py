@@ -1,48 +1,96 @@
-"""Runs an optimizer, where it can in such a way that the device decides whether to skip."""
+"""Runs an optimizer by the quickest route that is right, where it can so that the device skips."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halfstep._bf16 import one_pass
+from halfstep._bf16.kernels import Bf16Kernels
+from halfstep._bf16.rounding import Rounding, is_dense_bf16
 from halfstep._gradients import Gradients, Number
-from halfstep._protocols import Backend
-from halfstep._step import bare_step
+from halfstep._protocols import Backend, optional
+from halfstep._step import bare_step, fusing
+from halfstep._step.fusing import Group
 from halfstep._step.numbers import Numbers, is_known
+from halfstep._step.window import Window
+
+
+class Route(NamedTuple):
+    """How one update is to run."""
+
+    window: Window
+    takes_factor: bool = False
+    """Whether the kernels apply scale, weight and clip as they go, and can skip."""
+    groups: list[Group] | None = None
+    """What torch's step is to see in place of the optimizer's own groups."""
+    in_one_pass: list[list[Tensor]] | None = None
+    """For each group, the bf16 parameters that halfstep updates itself."""
+    op_by_op: bool = False
+    """Whether the optimizer's own operations must be rounded stochastically."""
 
 
 class Updater:
-    def __init__(self, backend: Backend, numbers: Numbers) -> None:
+    def __init__(self, backend: Backend, numbers: Numbers, bf16_weights: bool) -> None:
         self._backend, self._numbers = backend, numbers
+        self._fuses = optional(backend, "fused_optimizers") and not backend.lazy
+        self.kernels: Bf16Kernels | None = None
+        if bf16_weights:
+            self.kernels = optional(backend, "bf16_kernels")() or Bf16Kernels(lazy=backend.lazy)
 
-    def step(self, optimizer: Optimizer, gradients: Gradients, factor: Number, *args: Any) -> None:
+    def route(self, window: Window) -> Route:
+        optimizer, in_one_pass = window.optimizer, None
+        groups = own = optimizer.param_groups
+        # A hook or a wrapper may read the gradients, or change them after the route is chosen.
+        stock = has_torchs_step(optimizer) and not bare_step.has_pre_hooks(optimizer)
+        if self.kernels and any(p.dtype is torch.bfloat16 for p in window.parameters()):
+            if not (stock and one_pass.serves(optimizer) and bare_step.unwrapped(optimizer)):
+                return Route(window, op_by_op=True)
+            trained = [[p for p in g["params"] if p.grad is not None] for g in groups]
+            in_one_pass = [[p for p in each if p.dtype is torch.bfloat16] for each in trained]
+            if not all(is_dense_bf16(p.grad) for each in in_one_pass for p in each):
+                return Route(window, op_by_op=True)
+            rest = ([p for p in each if p.dtype is not torch.bfloat16] for each in trained)
+            groups = [{**g, "params": each} for g, each in zip(groups, rest, strict=True)]
+        fused = stock and self._are_fused(optimizer, groups)
+        if stock and not fused and self._fuses and bare_step.unwrapped(optimizer):
+            chosen = fusing.with_fused_kernels(optimizer, groups, self._backend.device)
+            groups, fused = chosen or groups, chosen is not None
+        return Route(window, fused, None if groups is own else groups, in_one_pass)
+
+    def step(self, route: Route, gradients: Gradients, factor: Number, *args: Any) -> None:
         """Update with the gradients times `factor`."""
-        needless = is_known(factor) and factor in (0.0, 1.0)
-        if needless or not self._takes_a_divisor(optimizer):
+        if (is_known(factor) and factor in (0.0, 1.0)) or not route.takes_factor:
             gradients.multiply(self._numbers.operand(factor))
-            bare_step.step(optimizer, *args)
+            self._run(route, args, 1.0)
         else:
-            _step_fused(optimizer, grad_scale=self._numbers.tensor(1.0 / factor))
+            self._run(route, args, factor)
 
-    def can_skip_on_device(self, optimizer: Optimizer) -> bool:
+    def step_with(self, window: Window, closure: Callable[[], Any]) -> Any:
+        """For an optimizer that evaluates the loss itself."""
+        if self.kernels and any(p.dtype is torch.bfloat16 for p in window.parameters()):
+            return self._op_by_op(window, closure)
+        return window.optimizer.step(closure)
+
+    def can_skip_on_device(self, route: Route) -> bool:
         """A hook, or a step that is not torch's own, would notice an update that is then void."""
+        optimizer = route.window.optimizer
         if not self._numbers.asynchronous or bare_step.has_hooks(optimizer):
             return False
-        return _is_stock(optimizer) if self._backend.lazy else self._takes_a_divisor(optimizer)
+        return has_torchs_step(optimizer) if self._backend.lazy else route.takes_factor
 
     def step_if(
-        self, applies: Tensor, optimizer: Optimizer, gradients: Gradients, factor: Number
+        self, applies: Tensor, route: Route, gradients: Gradients, factor: Number
     ) -> Callable[[], None]:
         """Update without knowing `applies`. If it turns out false, call the result."""
+        optimizer = route.window.optimizer
         states = [state for state in optimizer.state.values() if state]
-        on_host: list[tuple[Tensor, Tensor]] = []
         if self._backend.lazy:
-            on_host = self._step_and_select(applies, optimizer, gradients, factor)
+            on_host = self._step_and_select(applies, route, gradients, factor)
         else:
-            scale = self._numbers.tensor(1.0 / factor)
-            _step_fused(optimizer, grad_scale=scale, found_inf=(~applies).float())
+            on_host = [(count, count - 1) for count in self._run(route, (), factor, applies)]
 
         def undo() -> None:
             # State that this step created holds nothing, or for fused SGD whatever memory did.
@@ -54,48 +102,72 @@ class Updater:
 
         return undo
 
+    def _run(
+        self, route: Route, args: tuple[Any, ...], factor: Number, applies: Tensor | None = None
+    ) -> list[Tensor]:
+        """Returns the counts of steps that it raised on the host, where no skip reaches them."""
+        optimizer, counts = route.window.optimizer, []
+
+        def update(optimizer: Optimizer, *args: Any) -> None:
+            for at, parameters in enumerate(route.in_one_pass or ()):
+                group = {**optimizer.param_groups[at], "params": parameters}
+                rounding = self._rounding(route.window, at)
+                counts.extend(one_pass.step(optimizer, group, rounding, factor, applies))
+            if groups := [group for group in route.groups or () if group["params"]]:
+                with fusing.standing_in(optimizer, groups):
+                    type(optimizer).step.__wrapped__(optimizer, *args)  # type: ignore[attr-defined]
+
+        # By these attributes GradScaler, too, talks to fused optimizers.
+        attributes = {} if applies is None else {"found_inf": (~applies).float()}
+        if not (is_known(factor) and factor == 1.0):
+            attributes["grad_scale"] = self._numbers.tensor(1.0 / factor)
+        vars(optimizer).update(attributes)
+        try:
+            if route.op_by_op:
+                self._op_by_op(route.window, *args)
+            elif route.groups is None:
+                bare_step.step(optimizer, *args)
+            else:
+                bare_step.run_as_step(update, optimizer, *args)
+        finally:
+            for name in attributes:
+                delattr(optimizer, name)
+        return counts
+
+    def _op_by_op(self, window: Window, *closure: Callable[[], Any]) -> Any:
+        from halfstep._bf16 import any_optimizer
+
+        return any_optimizer.step(window.optimizer, self._rounding(window, 0), *closure)
+
+    def _rounding(self, window: Window, group: int) -> Rounding:
+        assert self.kernels is not None
+        return Rounding(self.kernels, "update", window.updates, group)
+
     def _step_and_select(
-        self, applies: Tensor, optimizer: Optimizer, gradients: Gradients, factor: Number
+        self, applies: Tensor, route: Route, gradients: Gradients, factor: Number
     ) -> list[tuple[Tensor, Tensor]]:
         """A graph chooses between old and new values for free. Returns the host's old ones."""
-        trained = [p for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
+        optimizer = route.window.optimizer
+        trained = [p for p in route.window.parameters() if p.grad is not None]
         state = [value for p in trained for value in optimizer.state.get(p, {}).values()]
         pairs = [(t, t.detach().clone()) for t in (*trained, *state) if isinstance(t, Tensor)]
-        self.step(optimizer, gradients, factor)
+        self.step(route, gradients, factor)
         with torch.no_grad():
             for tensor, before in pairs:
                 if tensor.device == applies.device:
                     tensor.copy_(torch.where(applies, tensor, before))
         return [pair for pair in pairs if pair[0].device != applies.device]
 
-    def _takes_a_divisor(self, optimizer: Optimizer) -> bool:
+    def _are_fused(self, optimizer: Optimizer, groups: list[Group]) -> bool:
+        """Whether torch's step takes a divisor for every parameter that it has."""
         on_cpu = self._numbers.device_type == "cpu"
-        return (
-            not self._backend.lazy
-            # What GradScaler asks too. Without it, torch no longer reads `grad_scale`.
-            and getattr(optimizer, "_step_supports_amp_scaling", False)
-            and _is_stock(optimizer)
-            and all(
-                group.get("fused") and (not group["params"] or group["params"][0].is_cpu == on_cpu)
-                for group in optimizer.param_groups
-            )
+        able = not self._backend.lazy and getattr(optimizer, "_step_supports_amp_scaling", False)
+        return all(
+            not group["params"]
+            or (able and group.get("fused") and group["params"][0].is_cpu == on_cpu)
+            for group in groups
         )
 
 
 def has_torchs_step(optimizer: Optimizer) -> bool:
     return type(optimizer).step.__module__.startswith("torch.optim.")
-
-
-def _is_stock(optimizer: Optimizer) -> bool:
-    """Whether only torch's code sees the gradients."""
-    return has_torchs_step(optimizer) and not getattr(optimizer, "_optimizer_step_pre_hooks", True)
-
-
-def _step_fused(optimizer: Optimizer, **attributes: Tensor) -> None:
-    """Through the attributes by which GradScaler, too, talks to fused optimizers."""
-    vars(optimizer).update(attributes)
-    try:
-        bare_step.step(optimizer)
-    finally:
-        for name in attributes:
-            delattr(optimizer, name)

@@ -1,5 +1,6 @@
 """The parts from which a backend is built."""
 
+from halfstep._bf16.kernels import Bf16Kernels
 from halfstep._protocols import GradientSlot, Reducer
 from halfstep.backends._eager import EagerBackend
 from halfstep.backends._process_group import ProcessGroupCollectives
@@ -8,6 +9,7 @@ from halfstep.backends._repair import Repair
 from halfstep.backends._scalers import DynamicScaler, NullScaler
 
 __all__ = [
+    "Bf16Kernels",
     "DynamicScaler",
     "EagerBackend",
     "GradientSlot",

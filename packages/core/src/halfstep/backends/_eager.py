@@ -32,6 +32,7 @@ class EagerBackend:
     priority: ClassVar[int] = 0
     toy_options: ClassVar[Mapping[str, Any]] = {}
     shard_options: ClassVar[Mapping[str, Any]] = {}
+    fused_optimizers = True
     lazy = False
 
     def __init__(

@@ -91,7 +91,8 @@ class ShardReducer:
         copy_from_main(module.buffers(), self._collectives, self._device)
         # FSDP can neither split a scalar nor reduce a sparse gradient.
         sparse = sparse_weights(module)
-        replicated = [p for p in whole if p.ndim == 0 or p in sparse]
+        odd = _fp32_among_16_bits(units)
+        replicated = [p for p in whole if p.ndim == 0 or p in sparse or p in odd]
         self._replicated = beside_the_model(replicated, module, self._collectives, self._device)
 
         earlier, self._traces = self._slots, Traces(module)
@@ -211,6 +212,18 @@ class ShardReducer:
             total = DTensor.from_local(share, parameter.device_mesh, [Partial()])
             mean = total.redistribute(placements=parameter.placements)
         parameter.grad = mean if parameter.grad is None else parameter.grad + mean
+
+
+def _fp32_among_16_bits(units: Collection[nn.Module]) -> set[Tensor]:
+    """The parameters that train in one unit must share a dtype. Children come first."""
+    taken: set[Tensor] = set()
+    odd: set[Tensor] = set()
+    for unit in units:
+        own = {p for p in unit.parameters() if p.requires_grad} - taken
+        taken |= own
+        if any(p.dtype.itemsize == 2 for p in own):
+            odd |= {p for p in own if p.dtype is torch.float32}
+    return odd
 
 
 def _has_all_it_can(parameter: Tensor) -> bool:

@@ -28,6 +28,7 @@ class Repair:
 
 def rebind(optimizer: Optimizer, successors: Mapping[Tensor, Tensor]) -> None:
     """Point the optimizer at the new parameters, and bring their state along."""
+    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
     for group in optimizer.param_groups:
         # In place, since LBFGS keeps its own reference to this list.
         for index, old in enumerate(group["params"]):
@@ -38,6 +39,9 @@ def rebind(optimizer: Optimizer, successors: Mapping[Tensor, Tensor]) -> None:
                 for key, value in state.items():
                     if isinstance(value, Tensor) and (key != "step" or steps_on_device):
                         state[key] = follow(value, new)
+                        # Other optimizers may have chosen a dtype, but torch's take the weight's.
+                        if key != "step" and value.shape == new.shape and is_torchs:
+                            state[key] = state[key].to(new.dtype)
 
 
 def adopt(module: nn.Module, successors: Mapping[Any, Tensor]) -> None:

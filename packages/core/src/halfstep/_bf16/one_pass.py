@@ -1,0 +1,101 @@
+"""Adam, AdamW and SGD on bf16 weights, each in one pass that includes the scale and the clip.
+
+Settings and state are the optimizer's own, under torch's names, so its state dict stays torch's.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from halfstep._bf16 import rules
+from halfstep._bf16.kernels import Rule
+from halfstep._bf16.rounding import Rounding
+
+Group = Mapping[str, Any]
+
+
+def serves(optimizer: Optimizer) -> bool:
+    stock = type(optimizer) in (Adam, AdamW, SGD)
+    return stock and not any(group["differentiable"] for group in optimizer.param_groups)
+
+
+def step(
+    optimizer: Optimizer,
+    group: Group,
+    rounding: Rounding,
+    factor: float | Tensor,
+    applies: Tensor | None,
+) -> list[Tensor]:
+    """Update the group's parameters. Returns the counts of steps, which it raised by one."""
+    is_sgd = isinstance(optimizer, SGD)
+    alike: dict[tuple[Rule, Any, torch.device], list[list[Tensor]]] = defaultdict(list)
+    counts: list[Tensor] = []
+    for parameter in group["params"]:
+        if is_sgd:
+            rule, state, age = _sgd_state(optimizer, group, parameter)
+        else:
+            rule, state, count = _adam_state(optimizer, group, parameter)
+            counts.append(count.add_(1))
+            age = int(count)
+        alike[rule, age, parameter.device].append([parameter, parameter.grad, *state])
+    for (rule, age, _), rows in alike.items():
+        scalars = (_sgd_scalars if is_sgd else _adam_scalars)(group, age, factor)
+        rounding.apply(rule, rows, scalars, applies)
+    return counts
+
+
+def _adam_state(
+    optimizer: Optimizer, group: Group, parameter: Tensor
+) -> tuple[Rule, list[Tensor], Tensor]:
+    state = optimizer.state[parameter]
+    names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
+    if not state:
+        state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+        state.update({name: torch.zeros_like(parameter) for name in names})
+    state["step"] = state["step"].cpu()
+    rule = rules.amsgrad if group["amsgrad"] else rules.adam
+    return rule, [state[name] for name in names], state["step"]
+
+
+def _adam_scalars(group: Group, step: int, factor: float | Tensor) -> rules.Adam:
+    lr, (beta1, beta2), decay = group["lr"], group["betas"], group["weight_decay"]
+    decoupled = group["decoupled_weight_decay"]
+    return rules.Adam(
+        factor=factor,
+        sign=-1.0 if group["maximize"] else 1.0,
+        l2=None if decoupled else decay or None,
+        shrink=1 - lr * decay if decoupled else 1.0,
+        mean_rate=1 - beta1,
+        square_rate=1 - beta2,
+        step_size=lr / (1 - beta1**step),
+        root_correction=(1 - beta2**step) ** -0.5,
+        eps=group["eps"],
+    )
+
+
+def _sgd_state(
+    optimizer: Optimizer, group: Group, parameter: Tensor
+) -> tuple[Rule, list[Tensor], int]:
+    if not group["momentum"]:
+        return rules.sgd, [], 0
+    state = optimizer.state[parameter]
+    if first := state.get("momentum_buffer") is None:
+        state["momentum_buffer"] = torch.zeros_like(parameter)
+    return rules.momentum, [state["momentum_buffer"]], int(not first)
+
+
+def _sgd_scalars(group: Group, has_velocity: int, factor: float | Tensor) -> rules.Sgd:
+    return rules.Sgd(
+        factor=factor,
+        sign=-1.0 if group["maximize"] else 1.0,
+        l2=group["weight_decay"] or None,
+        lr=group["lr"],
+        momentum=group["momentum"],
+        gain=1 - group["dampening"] if has_velocity else 1.0,
+        of_velocity=group["momentum"] if group["nesterov"] else 1.0,
+        of_slope=1.0 if group["nesterov"] else 0.0,
+    )

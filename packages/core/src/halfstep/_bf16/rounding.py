@@ -1,0 +1,66 @@
+"""One occasion of stochastic rounding, such as an update or a backward."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep._bf16 import rules
+from halfstep._bf16.kernels import Bf16Kernels, Rule, local
+
+
+class Rounding:
+    """Its noise depends only on `occasion`, and on how many times it has been used."""
+
+    def __init__(self, kernels: Bf16Kernels, *occasion: int | str) -> None:
+        self._kernels, self._occasion, self._uses = kernels, occasion, 0
+
+    def apply(
+        self,
+        rule: Rule,
+        rows: Iterable[Sequence[Tensor]],
+        scalars: Any = (),
+        applies: Tensor | None = None,
+    ) -> None:
+        self._uses += 1
+        digest = hashlib.blake2s(repr((self._occasion, self._uses)).encode(), digest_size=4)
+        key = int.from_bytes(digest.digest(), "little", signed=True)
+        self._kernels.apply(rule, [list(map(local, row)) for row in rows], scalars, key, applies)
+
+    def add(self, total: Tensor, term: Tensor) -> Tensor:
+        """`total + term`, in the memory of `total` if both are dense and bf16."""
+        if not (is_dense_bf16(total) and is_dense_bf16(term)) or term.requires_grad:
+            return total + term
+        self.apply(rules.add, [(total, term)])
+        return total
+
+    @contextmanager
+    def accumulating(self, slots: Iterable[Any]) -> Iterator[None]:
+        """Surrounds a backward. Rounded to nearest, a sum in bf16 stalls after 256 equal terms."""
+        with ExitStack() as stack:
+            for index, slot in enumerate(slots):
+                if slot.grad is not None and slot.requires_grad:
+                    # Gradients may arrive in any order, so each slot has noise of its own.
+                    own = Rounding(self._kernels, *self._occasion, index)
+                    stack.callback(slot.register_hook(functools.partial(own._join, slot)).remove)
+            yield
+
+    def _join(self, slot: Any, gradient: Tensor | None) -> Tensor | None:
+        total = slot.grad
+        if gradient is None or total is None or not is_dense_bf16(total):
+            return gradient
+        slot.grad = None
+        return self.add(total, gradient)
+
+
+def is_dense_bf16(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.bfloat16 and tensor.layout is torch.strided and is_plain(tensor)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its elements are what its memory holds, unlike those of a quantized tensor."""
+    return not hasattr(local(tensor), "__tensor_flatten__")

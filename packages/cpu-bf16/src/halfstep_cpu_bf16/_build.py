@@ -1,0 +1,75 @@
+"""Compiles `_updates.c` for this CPU, once, with whatever C compiler the machine has."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from halfstep_cpu_bf16 import _hardware
+
+_SOURCE = Path(__file__).with_name("_updates.c")
+_FLAGS = ["-O3", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+# On Linux, OpenMP's threads are torch's own. Elsewhere a second runtime can end the process.
+_THREADS = [["-fopenmp"], []] if sys.platform == "linux" else [[]]
+_TUNING = [["-march=native"], ["-mcpu=native"], []]
+
+
+class Build(NamedTuple):
+    library: ctypes.CDLL | None
+    summary: str
+
+
+@functools.cache
+def build() -> Build:
+    named = shlex.split(os.environ.get("CC", ""))
+    compilers = [named] if named else [["cc"], ["gcc"], ["clang"]]
+    compiler = next((each for each in compilers if shutil.which(each[0])), None)
+    if compiler is None:
+        return Build(None, "plain torch, which is slower; install a C compiler, or set CC")
+    problem = ""
+    for threads in _THREADS:
+        for tuning in _TUNING:
+            try:
+                library = _load([*compiler, *_FLAGS, *threads, *tuning])
+            except (OSError, subprocess.SubprocessError) as error:
+                said = getattr(error, "stderr", None) or str(error)
+                problem = said.strip().partition("\n")[0]
+            else:
+                return Build(library, "C kernel" if threads else "C kernel, on one thread")
+    return Build(None, f"plain torch, which is slower; {compiler[0]} failed: {problem}")
+
+
+def _load(command: list[str]) -> ctypes.CDLL:
+    # A home folder may be shared by machines with different CPUs.
+    machine = [
+        platform.machine(),
+        platform.libc_ver(),
+        _hardware.model(),
+        sorted(_hardware.flags()),
+    ]
+    digest = hashlib.sha256(repr([command, machine]).encode() + _SOURCE.read_bytes())
+    name, cached = f"updates-{digest.hexdigest()[:24]}.so", None
+    with contextlib.suppress(OSError, RuntimeError):  # not built yet, or there is no home
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        cached = home / "halfstep" / "kernels" / name
+        return ctypes.CDLL(str(cached))
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, name)
+        arguments = [*command, str(_SOURCE), "-o", str(built), "-lm"]
+        subprocess.run(arguments, check=True, capture_output=True, text=True, timeout=120)
+        if cached is not None:
+            with contextlib.suppress(OSError):  # then each process builds its own
+                cached.parent.mkdir(parents=True, exist_ok=True)
+                # Ranks build at the same time, and none may load half a file.
+                os.replace(shutil.copy(built, f"{cached}.{Path(folder).name}"), cached)
+                return ctypes.CDLL(str(cached))
+        return ctypes.CDLL(str(built))
