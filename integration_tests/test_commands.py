@@ -51,6 +51,7 @@ def test_the_demo_learns_a_short_text_in_any_encoding(encoding, tmp_path, capsys
         (["demo", "--text", "."], "directory"),
         (["demo", "--backend", "cpu"], "cpu-bf16"),
         (["demo", "--backend", "cpu-bf16", "--precision", "fp8"], "cannot serve fp8"),
+        (["demo", "--backend", "cpu-bf16", "--weights", "fp16"], "range is too narrow"),
         (["check", "cpu-bf16", "--option", "fast=1"], "fast_path"),
         (["bench", "absent:factory"], "Cannot import"),
         (["bench", "factories.py:wrong"], "returned int"),
@@ -112,6 +113,18 @@ def test_bench_measures_time_memory_and_drift(folder, capsys):
     activations = 6 * 4096 * 16 * 4
     assert activations < rows["fp32"]["peak_bytes"] < 2 * activations
     assert report["recommendation"] in rows
+    (narrow,) = report["bf16_weights"]
+    assert (narrow["precision"], narrow["weights"]) == ("bf16", "bf16")
+    assert 0 < narrow["drift"] < 0.05
+    assert narrow["peak_bytes"] < rows["bf16"]["peak_bytes"]
+
+
+def test_the_demo_learns_with_bf16_weights(folder, capsys):
+    assert main(["demo", "--backend=cpu-bf16", "--weights=bf16", "--steps=15", "--out=run"]) == 0
+    before, after = losses(capsys.readouterr().out)
+    assert after < 0.8 * before
+    (path,) = folder.glob("run/*/*.safetensors")
+    assert {t.dtype for t in load_file(path).values() if t.ndim > 1} == {torch.bfloat16}
 
 
 def test_bench_leaves_out_a_precision_that_diverges(folder, capsys):
@@ -124,7 +137,13 @@ def test_bench_leaves_out_a_precision_that_diverges(folder, capsys):
 )
 def test_bench_recommends_what_is_both_faster_and_faithful(speed, drift, choice):
     rows = [
-        {"precision": "fp32", "over_fp32": 1, "drift": 0, "peak_bytes": 9},
-        {"precision": "bf16", "over_fp32": speed, "drift": drift, "peak_bytes": 6},
+        {"precision": "fp32", "weights": "fp32", "over_fp32": 1, "drift": 0, "peak_bytes": 9},
+        {
+            "precision": "bf16",
+            "weights": "fp32",
+            "over_fp32": speed,
+            "drift": drift,
+            "peak_bytes": 6,
+        },
     ]
     assert bench.recommend(rows)["recommendation"] == choice

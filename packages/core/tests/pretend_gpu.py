@@ -428,7 +428,8 @@ def _kernels():
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, name = qualified.partition("::")
         on_cpu = torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CPU")
-        whole = name.startswith("_foreach") or name in ("convolution", "convolution_backward")
+        whole = name.startswith(("_foreach", "bitwise_and"))
+        whole |= name in ("convolution", "convolution_backward")
         if namespace == "aten" and (on_cpu or whole):
             op = _overload(name)
             if op.is_view or name.startswith(("set_.source", "is_set_to")):  # these touch no values

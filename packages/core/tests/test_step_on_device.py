@@ -18,7 +18,8 @@ from halfstep.testing import run_checks
 OPTIMIZERS = {
     "fused adamw": lambda m: torch.optim.AdamW(m.parameters(), lr=0.02, eps=0.1, fused=True),
     "fused sgd": lambda m: sgd(m, momentum=0.9, weight_decay=0.05, fused=True),
-    "adamw": lambda m: torch.optim.AdamW(m.parameters(), lr=0.02, eps=0.1),
+    "default adamw": lambda m: torch.optim.AdamW(m.parameters(), lr=0.02, eps=0.1),
+    "adamw": lambda m: torch.optim.AdamW(m.parameters(), lr=0.02, eps=0.1, foreach=True),
 }
 
 
@@ -74,7 +75,7 @@ def waits_in_four_updates(precision, name, by_hand=False):
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
-@pytest.mark.parametrize("name", ["fused adamw", "fused sgd"])
+@pytest.mark.parametrize("name", ["fused adamw", "fused sgd", "default adamw"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @on_pretend_gpu
 def test_a_fused_optimizer_never_makes_the_host_wait(precision, name, by_hand):

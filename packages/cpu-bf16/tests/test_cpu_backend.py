@@ -21,7 +21,7 @@ def pretend(monkeypatch):
     """A CPU with these flags, on which oneDNN says yes to everything, as it does when emulating."""
 
     def pretend(flags, **environment):
-        monkeypatch.setattr(_hardware, "_flags", lambda: frozenset(flags))
+        monkeypatch.setattr(_hardware, "flags", lambda: frozenset(flags))
         monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
         for precision in "bf16", "fp16":
             probe = f"_is_mkldnn_{precision}_supported"

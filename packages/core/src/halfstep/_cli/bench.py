@@ -40,18 +40,22 @@ def run(args: argparse.Namespace) -> int:
     first = make_backend(args.backend, args.option, toy=not args.factory)
     served = optional(first, "precisions") or (first.precision,)
     trials, gradients, left_out = {}, {}, {}
-    for precision in dict.fromkeys(["fp32", *served]):
+    settings = {precision: (precision, "fp32") for precision in ("fp32", *served)}
+    settings |= {_label(each, "bf16"): (each, "bf16") for each in served if each in ("bf16", "fp8")}
+    for label, (precision, weights) in settings.items():
         try:
             if precision in served:
                 backend = make_backend(args.backend, args.option, precision, toy=not args.factory)
             else:
                 backend = _plain_fp32(first)
-            trial = Trial(backend, model, run_model)
-            gradients[precision], trials[precision] = trial.gradient(), trial
-        except (BackendUnavailableError, DivergenceError) as error:
-            if precision == "fp32":
+            trial = Trial(backend, model, run_model, weights)
+            gradients[label], trials[label] = trial.gradient(), trial
+        except RuntimeError as error:
+            # With bf16 weights, a model's own code may mix dtypes that torch refuses to.
+            expected = isinstance(error, (BackendUnavailableError, DivergenceError))
+            if label == "fp32" or not (expected or weights == "bf16"):
                 raise
-            left_out[precision] = str(error).splitlines()[0]
+            left_out[label] = str(error).splitlines()[0]
 
     def wait() -> None:
         first.flush(wait=True)
@@ -60,37 +64,49 @@ def run(args: argparse.Namespace) -> int:
     trials["fp32"].step()
     wait()
     calls = max(1, int(_ROUND_SECONDS / (time.perf_counter() - start)))
-    steps = {precision: trial.step for precision, trial in trials.items()}
+    steps = {label: trial.step for label, trial in trials.items()}
     ratios, exact = interleave(steps, rounds=args.rounds, calls=calls, wait=wait), gradients["fp32"]
     rows = [
         {
-            "precision": precision,
-            "step_seconds": ratios[precision].seconds,
-            "over_fp32": ratios[precision].median,
-            "quartiles": [ratios[precision].low, ratios[precision].high],
+            "precision": settings[label][0],
+            "weights": trial.weights,
+            "step_seconds": ratios[label].seconds,
+            "over_fp32": ratios[label].median,
+            "quartiles": [ratios[label].low, ratios[label].high],
             "peak_bytes": trial.peak_bytes(),
-            "drift": ((gradients[precision] - exact).norm() / exact.norm().clamp(min=1e-30)).item(),
+            "drift": ((gradients[label] - exact).norm() / exact.norm().clamp(min=1e-30)).item(),
         }
-        for precision, trial in trials.items()
+        for label, trial in trials.items()
     ]
-    report = {"backend": first.name, "precisions": rows, "left_out": left_out, **recommend(rows)}
+    # Programs that read the JSON find one row for each precision in the first list.
+    report = {
+        "backend": first.name,
+        "precisions": [row for row in rows if row["weights"] == "fp32"],
+        "bf16_weights": [row for row in rows if row["weights"] == "bf16"],
+        "left_out": left_out,
+        **recommend(rows),
+    }
     print(json.dumps(report, indent=2) if args.json else _as_text(report))
     return 0
 
 
 def recommend(rows: list[dict[str, Any]]) -> dict[str, str]:
-    """The fastest precision whose gradient stays near fp32's. The first row is fp32's."""
+    """The fastest setting whose gradient stays near fp32's. The first row is fp32's."""
     faithful = [row for row in rows if row["drift"] <= _MOST_DRIFT]
-    fastest = min(faithful, key=lambda row: row["over_fp32"])
-    if fastest["over_fp32"] < 1 - _LEAST_GAIN:
-        reason = f"its step takes {fastest['over_fp32']:.2f} times fp32's"
-        return {"recommendation": fastest["precision"], "reason": reason}
-    reason = "nothing that stays close to it is clearly faster"
+    best = min(faithful, key=lambda row: row["over_fp32"])
+    reason = f"its step takes {best['over_fp32']:.2f} times fp32's"
+    if best["over_fp32"] >= 1 - _LEAST_GAIN:
+        best, reason = rows[0], "nothing that stays close to it is clearly faster"
     leanest = min(faithful, key=lambda row: row["peak_bytes"] or 0)
-    if leanest is not rows[0]:
-        saving = 1 - leanest["peak_bytes"] / rows[0]["peak_bytes"]
-        reason += f"; {leanest['precision']} saves {saving:.0%} of the memory"
-    return {"recommendation": "fp32", "reason": reason}
+    if best["peak_bytes"] and leanest["peak_bytes"] < best["peak_bytes"]:
+        saving = 1 - leanest["peak_bytes"] / best["peak_bytes"]
+        label = _label(leanest["precision"], leanest["weights"])
+        reason += f"; {label} saves {saving:.0%} of the memory"
+    return {"recommendation": best["precision"], "weights": best["weights"], "reason": reason}
+
+
+def _label(precision: str, weights: str) -> str:
+    return precision if weights == "fp32" else f"{precision} with weights={weights}"
 
 
 def _plain_fp32(other: Backend) -> Backend:
@@ -104,17 +120,21 @@ def _as_text(report: dict[str, Any]) -> str:
     rows = [
         (
             row["precision"],
+            row["weights"],
             f"{row['step_seconds'] * 1e3:.2f} ms",
             "{:.2f} ({:.2f} to {:.2f})".format(row["over_fp32"], *row["quartiles"]),
             f"{row['peak_bytes'] / 2**20:,.1f} MiB" if row["peak_bytes"] else "not visible",
             f"{row['drift']:.2%}",
         )
-        for row in report["precisions"]
+        for row in report["precisions"] + report["bf16_weights"]
     ]
     lines = [
-        table([("precision", "step", "over fp32", "peak memory", "gradient drift"), *rows]),
+        table(
+            [("precision", "weights", "step", "over fp32", "peak memory", "gradient drift"), *rows]
+        ),
         "",
     ]
     lines += [table([[f"{name} is left out: {why}"]]) for name, why in report["left_out"].items()]
-    lines += [f"On {report['backend']}, use {report['recommendation']}: {report['reason']}."]
+    choice = _label(report["recommendation"], report["weights"])
+    lines += [f"On {report['backend']}, use {choice}: {report['reason']}."]
     return "\n".join(lines)

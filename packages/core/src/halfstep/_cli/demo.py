@@ -21,6 +21,7 @@ _SAVE_EVERY = 100
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_backend_flags(parser)
     parser.add_argument("--precision", help="bf16, fp16, fp32 or fp8 (default: the backend's)")
+    parser.add_argument("--weights", default="fp32", help="fp32, bf16 or keep (default: fp32)")
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's reference")
     parser.add_argument("--steps", type=positive, default=200, metavar="N", help="default: 200")
     parser.add_argument(
@@ -31,12 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     text = read_text(args.text)
     backend = make_backend(args.backend, args.option, args.precision)
-    training = Training(backend, text, args.steps)
+    training = Training(backend, text, args.steps, weights=args.weights)
     rt = training.rt
     size = sum(parameter.numel() for parameter in training.model.parameters())
+    weights = "" if args.weights == "fp32" else f" with weights={args.weights}"
     rt.print(
         f"Training {size:,} parameters on {len(text):,} bytes: {backend.name}, "
-        f"{backend.precision}, {rt.world_size} {'rank' if rt.world_size == 1 else 'ranks'}."
+        f"{backend.precision}{weights}, {rt.world_size} rank{'s' * (rt.world_size > 1)}."
     )
     if args.out and rt.load(args.out, missing_ok=True) is not None:
         rt.print(f"Resumed at step {training.done} from {printable(args.out)}.")

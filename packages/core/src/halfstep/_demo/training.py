@@ -16,13 +16,15 @@ _WARMUP = 20
 
 
 class Training:
-    def __init__(self, backend: Backend, text: bytes, steps: int, seed: int = 0) -> None:
-        self.rt = rt = Runtime(backend, max_grad_norm=1.0)
+    def __init__(
+        self, backend: Backend, text: bytes, steps: int, seed: int = 0, weights: str = "fp32"
+    ) -> None:
+        self.rt = rt = Runtime(backend, weights=weights, max_grad_norm=1.0)
         self.steps, self.done = steps, 0
         self._rows = Rows(text)
         rt.seed(seed)
         model = ByteTransformer()
-        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=not backend.lazy)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate(step, steps))
         loader = DataLoader(self._rows, BATCH_SIZE, shuffle=True, drop_last=True)
         self.model, self.optimizer, self.scheduler, self.loader = rt.prepare(
