@@ -13,6 +13,7 @@ from halfstep._loop.adapter import LoopAdapter
 from halfstep._protocols import Backend, optional
 from halfstep._ranks.faults import waiting
 from halfstep._runtime.keep_fp32 import widen
+from halfstep._runtime.outputs import widen_outputs
 from halfstep._runtime.wiring import Wiring
 from halfstep._tree import map_tensors
 from halfstep.backends._repair import follow
@@ -74,7 +75,14 @@ class _Link:
             # A sharded model gathers its weights here.
             with waiting("the forward", optional(self.backend.collectives, "timeout")):
                 raise
-        return map_tensors(widen, outputs) if self.upcast else outputs
+        if not self.upcast:
+            return outputs
+        if self.backend.lazy:
+            return map_tensors(widen, outputs)
+        outputs, deferred = widen_outputs(outputs)
+        for tensor in deferred:
+            tensor.copy_if_shared()
+        return outputs
 
 
 class PreparedModel(nn.Module):
