@@ -1,11 +1,13 @@
 """halfstep beside hand-written PyTorch, Accelerate and Lightning Fabric, on the same work."""
 
 import argparse
+import contextlib
 import logging
 import os
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,6 +17,8 @@ from torch import Tensor, nn
 import halfstep
 from halfstep._bench.timing import interleave
 from halfstep._text import table
+from tools.benchmarks import contenders
+from tools.benchmarks.real_models import HEADLINE, HELD_OUT
 
 Step = Callable[[], None]
 
@@ -197,6 +201,23 @@ def compare(work: Work, backend: halfstep.Backend, rounds: int) -> None:
     print(table((f"  {name}", f"{r.seconds * 1e3:.3f} ms", r) for name, r in ratios.items()))
 
 
+def compare_real(model: str, backend: halfstep.Backend, rounds: int, names: list[str]) -> None:
+    with contextlib.ExitStack() as stack:
+        steps = {
+            name: stack.enter_context(contenders.in_a_process(name, model, backend.name))
+            for name in names
+        }
+        # The last contender's threads spin for a moment before they sleep.
+        ratios = interleave(steps, rounds=rounds, before=lambda _: time.sleep(0.05))
+        peaks = {name: step() for name, step in steps.items()}
+    print(f"\n{(HEADLINE | HELD_OUT)[model].title}")
+    rows = [
+        (f"  {name}", f"{ratio.seconds * 1e3:.0f} ms", ratio, f"{peaks[name] / 2**20:,.0f} MiB")
+        for name, ratio in ratios.items()
+    ]
+    print(table(rows), flush=True)
+
+
 def compare_imports(rounds: int) -> None:
     script = "import time, torch; t = time.perf_counter(); {}; print(time.perf_counter() - t)"
     statements = ["import halfstep", "from halfstep import Runtime"]
@@ -215,8 +236,9 @@ def compare_imports(rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="cpu-bf16")
-    parser.add_argument("--only", choices=[*WORKS, "import"])
-    parser.add_argument("--rounds", type=int, default=31)
+    everything = [*HEADLINE, *HELD_OUT, *WORKS, "import"]
+    parser.add_argument("--only", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--rounds", type=int, help="default: 15 for real models, and else 31")
     args = parser.parse_args()
     logging.getLogger("halfstep").setLevel(logging.ERROR)
     backend = halfstep.get_backend(args.backend)
@@ -224,11 +246,14 @@ def main() -> None:
         parser.error("this work uses fused optimizers, which XLA lacks; run the xla benchmark")
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {backend.describe()}")
     print("Median time per step, and its ratio to the hand-written step with the quartiles.")
-    for name, work in WORKS.items():
-        if args.only in (None, name):
-            compare(work, backend, args.rounds)
-    if args.only in (None, "import"):
-        compare_imports(rounds=5)
+    names = [*contenders.CONTENDERS, *(contenders.ON_THE_CPU if backend.name == "cpu-bf16" else ())]
+    for name in args.only:
+        if name in WORKS:
+            compare(WORKS[name], backend, args.rounds or 31)
+        elif name == "import":
+            compare_imports(rounds=5)
+        else:
+            compare_real(name, backend, args.rounds or 15, names)
 
 
 if __name__ == "__main__":

@@ -179,6 +179,11 @@ class OptionalBackend:
         """The `Bf16Kernels` for bf16 weights, or None for the default. All ranks call it."""
 
     @staticmethod
+    def outputs_stay_valid() -> bool:
+        """Whether what a forward has just put on the device can be read at any later time."""
+        return False
+
+    @staticmethod
     def during_backward() -> AbstractContextManager[Any]:
         """Surrounds each backward that core runs."""
         return nullcontext()

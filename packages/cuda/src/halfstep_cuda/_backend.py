@@ -1,5 +1,6 @@
 """The cuda backend."""
 
+import sys
 from typing import Any
 
 import torch
@@ -69,6 +70,13 @@ class CudaBackend(EagerBackend):
 
     def bf16_kernels(self) -> Bf16Kernels:
         return Bf16Kernels(compile=self.device.type == "cuda")
+
+    def outputs_stay_valid(self) -> bool:
+        """A CUDA graph overwrites its outputs. It is Inductor's, or recorded on a side stream."""
+        on_default = torch.cuda.current_stream(self.device) == torch.cuda.default_stream(
+            self.device
+        )
+        return on_default and "torch._inductor.cudagraph_trees" not in sys.modules
 
     def transfer(self, tensor: Tensor) -> Tensor:
         if self.device.type != "cuda" or not tensor.is_cpu or not _is_dense(tensor):

@@ -12,10 +12,8 @@ from halfstep._checkpoint.job import Job
 from halfstep._loop.adapter import LoopAdapter
 from halfstep._protocols import Backend, optional
 from halfstep._ranks.faults import waiting
-from halfstep._runtime.keep_fp32 import widen
 from halfstep._runtime.outputs import widen_outputs
 from halfstep._runtime.wiring import Wiring
-from halfstep._tree import map_tensors
 from halfstep.backends._repair import follow
 
 # Sharing these makes the module's children, parameters and their names the wrapper's own.
@@ -77,9 +75,7 @@ class _Link:
                 raise
         if not self.upcast:
             return outputs
-        if self.backend.lazy:
-            return map_tensors(widen, outputs)
-        outputs, deferred = widen_outputs(outputs)
+        outputs, deferred = widen_outputs(outputs, self.backend)
         for tensor in deferred:
             tensor.copy_if_shared()
         return outputs

@@ -5,7 +5,6 @@ holds the 16-bit tensor's memory, so that its values cannot change meanwhile.
 """
 
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from halfstep._protocols import Backend, optional
 from halfstep._runtime.keep_fp32 import HALF_DTYPES, widen
 from halfstep._tree import map_tensors, tensors_in
 
@@ -55,7 +55,7 @@ _never_compiled: Callable[[Any], Callable[..., Any]] = getattr(
 _first_use = threading.RLock()
 
 
-def widen_outputs(outputs: Any) -> tuple[Any, list["Deferred"]]:
+def widen_outputs(outputs: Any, backend: Backend) -> tuple[Any, list["Deferred"]]:
     """Once the caller has let go of `outputs`, it must call `copy_if_shared` on each deferred."""
     if isinstance(outputs, Tensor):
         return widen(outputs), []
@@ -63,6 +63,8 @@ def widen_outputs(outputs: Any) -> tuple[Any, list["Deferred"]]:
 
     def widen_or_defer(tensor: Tensor) -> Tensor:
         if not (_can_wait(tensor) and any(map(_is_loss, tensors_in(outputs)))):
+            return widen(tensor)
+        if not (tensor.is_cpu or optional(backend, "outputs_stay_valid")()):
             return widen(tensor)
         deferred.append(_defer(tensor))
         return deferred[-1]
@@ -88,18 +90,6 @@ def _can_wait(tensor: Tensor) -> bool:
         and tensor.is_contiguous()
         and tensor.untyped_storage().nbytes() == tensor.nbytes
         and tensor.untyped_storage().resizable()  # or it is borrowed, as from NumPy
-        and (tensor.is_cpu or _is_never_replayed(tensor.device))
-    )
-
-
-def _is_never_replayed(device: torch.device) -> bool:
-    """A recorded device graph overwrites its outputs. It is recorded on a side stream."""
-    accelerator = torch.accelerator.current_accelerator()
-    return (
-        accelerator is not None
-        and accelerator.type == device.type
-        and torch.accelerator.current_stream(device).stream_id == 0
-        and f"torch._inductor.{device.type}graph_trees" not in sys.modules
     )
 
 
