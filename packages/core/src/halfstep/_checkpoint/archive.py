@@ -14,8 +14,16 @@ from torch import Tensor, nn
 
 from halfstep._checkpoint import files, migration, values
 from halfstep._checkpoint.manifest import Manifest, files_of
-from halfstep._checkpoint.placement import is_sharded, is_split_by_rows
+from halfstep._checkpoint.placement import is_sharded, is_split_by_rows, local_part
+from halfstep._checkpoint.subclasses import (
+    StoredShards,
+    StoredSubclass,
+    class_name,
+    flatten,
+    is_wrapper,
+)
 from halfstep._checkpoint.tensor_files import Stored, TensorFile, serialize
+from halfstep._errors import CheckpointError
 
 
 class Snapshot:
@@ -25,11 +33,14 @@ class Snapshot:
         self._rank = rank
         self._tensors: dict[str, Tensor] = {}
         self._seen: dict[int, tuple[Tensor, dict[str, Any]]] = {}
-        store_shared = self._store if rank == 0 else self._store_shard
+        self._names: set[str] = set()
+        self._shards: dict[str, dict[str, Any]] = {}
         document = {
-            "shared": {key: values.encode(item, key, store_shared) for key, item in shared.items()},
+            "shared": {key: values.encode(v, key, self._store_shared) for key, v in shared.items()},
             "local": {key: values.encode(item, key, self._store) for key, item in local.items()},
         }
+        if self._shards:
+            document["shards"] = self._shards
         if rank != 0:
             del document["shared"]
         for section in document.values():
@@ -51,26 +62,63 @@ class Snapshot:
         state_name, tensor_name = files_of(self._rank)
         return {state_name: [self._text], tensor_name: serialize(self._tensors)}
 
-    def _store_shard(self, tensor: Tensor, address: str) -> dict[str, Any]:
-        return self._store(tensor, address) if is_sharded(tensor) else {}
+    def _store_shared(self, tensor: Tensor, address: str) -> dict[str, Any]:
+        wanted = self._rank == 0 or is_sharded(tensor)
+        return self._store(tensor, address, shared=True) if wanted else {}
 
-    def _store(self, tensor: Any, address: str) -> dict[str, Any]:
+    def _store(self, tensor: Any, address: str, shared: bool = False) -> dict[str, Any]:
         if id(tensor) in self._seen:  # tied weights
             return self._seen[id(tensor)][1]
-        data, split = tensor, False
-        if is_sharded(tensor):
-            split = is_split_by_rows(tensor)
-            data = tensor.to_local() if split else tensor.full_tensor()
-        elif problem := unstorable(tensor):
-            raise values.refusal(address, problem)
+        data = local_part(tensor)
+        split = is_sharded(tensor) and is_split_by_rows(tensor)
+        if is_sharded(tensor) and is_wrapper(data) and not (split and shared):
+            reason = (
+                f"shards that are a {type(data).__name__} are kept only for prepared models and "
+                "optimizers, split by rows over all ranks. Convert them to plain tensors"
+            )
+            raise values.refusal(address, reason)
+        if is_sharded(tensor) and not split:
+            data = tensor.full_tensor()
         name = address
-        while name in self._tensors:
+        while name in self._names:
             name += "+"
-        self._tensors[name] = data
-        node: dict[str, Any] = {"$": "tensor", "name": name, "dtype": str(tensor.dtype)[6:]}
-        node |= {"shape": list(tensor.shape), "split": split, "device": not tensor.is_cpu}
+        self._names.add(name)
+        if is_wrapper(data) and not data.is_nested:
+            parts = self._store_parts(data, address)
+        elif problem := unstorable(data):
+            raise values.refusal(address, problem)
+        else:
+            self._tensors[name], parts = data, {}
+        node = _describe(data, name) | parts
+        if split:
+            if shared:  # plain ones too, as another rank's may be a wrapper
+                self._shards[name] = node
+            node = _describe(tensor, name) | {"split": True}
         self._seen[id(tensor)] = tensor, node  # held, so that its id is not used again
         return node
+
+    def _store_parts(self, wrapper: Tensor, address: str) -> dict[str, Any]:
+        kind = type(wrapper)
+        try:
+            inner, context = flatten(wrapper)
+            context = values.encode(context, f"{address}.context", self._store)
+        except (CheckpointError, NotImplementedError) as error:
+            reason = f"a {kind.__name__} does not flatten to plain values, and would need pickle"
+            raise values.refusal(address, f"{reason}. Convert it to a plain tensor") from error
+        if any(map(is_sharded, inner.values())):
+            raise values.refusal(address, f"a {kind.__name__} hides shards. Unwrap them")
+        return {
+            "$": "subclass",
+            "class": class_name(kind),
+            "stride": list(wrapper.stride()),
+            "inner": values.encode(inner, address, self._store),
+            "context": context,
+        }
+
+
+def _describe(tensor: Tensor, name: str) -> dict[str, Any]:
+    node: dict[str, Any] = {"$": "tensor", "name": name, "dtype": str(tensor.dtype)[6:]}
+    return node | {"shape": list(tensor.shape), "split": False, "device": not tensor.is_cpu}
 
 
 def unstorable(tensor: Tensor) -> str | None:
@@ -117,7 +165,11 @@ class Archive:
         return self._sections[rank, name]
 
     def _fetch(self, rank: int, node: dict[str, Any]) -> Stored:
+        if node["$"] == "subclass":
+            return StoredSubclass(node, functools.partial(self._fetch, rank))
         writers = range(self.world_size) if node["split"] else [rank]
         holders = [self._tensor_file(writer) for writer in writers]
+        if node["split"] and not all(node["name"] in holder for holder in holders):
+            return StoredShards(node, [self._section(w, "shards")[node["name"]] for w in writers])
         dtype = values.DTYPES[node["dtype"]]
         return Stored(holders, node["name"], dtype, node["shape"], node["device"])

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from halfstep._checkpoint.archive import unstorable
 from halfstep._checkpoint.files import sync_folder, write_file
-from halfstep._checkpoint.placement import is_sharded
+from halfstep._checkpoint.placement import is_sharded, local_part
 from halfstep._checkpoint.tensor_files import DTYPE_CODES, serialize
 from halfstep._checkpoint.values import refusal
 
@@ -30,10 +30,10 @@ def gather_weights(model: nn.Module, wanted: bool) -> dict[str, Tensor]:
     for key, tensor in model.state_dict(keep_vars=True).items():
         if not isinstance(tensor, Tensor) or tensor.dtype not in _CODES:
             raise refusal(key, f"safetensors holds no {getattr(tensor, 'dtype', type(tensor))}")
+        if problem := unstorable(local_part(tensor)):
+            raise refusal(key, problem)
         if is_sharded(tensor):
             tensor = cast(Any, tensor).full_tensor().detach().cpu()
-        elif problem := unstorable(tensor):
-            raise refusal(key, problem)
         if wanted:
             weights[key] = tensor
     return weights

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep._checkpoint.placement import is_sharded, read_shard
+from halfstep._checkpoint.placement import is_sharded, local_part, read_shard
+from halfstep._checkpoint.subclasses import StoredSubclass, class_name, map_plain
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._checkpoint.undo import Undo
 from halfstep._checkpoint.values import resolve
@@ -31,7 +32,7 @@ def capture_buffers(model: nn.Module) -> dict[str, Any]:
 def check(model: nn.Module, saved: Mapping[str, Any], label: str) -> list[str]:
     """Raise ValueError if `saved` does not fit. Returns what will not carry over exactly."""
     live = capture(model)
-    reshaped, untied, retyped = [], [], []
+    reshaped, untied, retyped, reclassed = [], [], [], []
     first_keys: dict[int, str] = {}
     for key, tensor in live.items():
         if key not in saved or not isinstance(tensor, Tensor) or key.endswith("_extra_state"):
@@ -44,6 +45,9 @@ def check(model: nn.Module, saved: Mapping[str, Any], label: str) -> list[str]:
             reshaped.append(f"{key} is {list(stored.shape)} there and {list(tensor.shape)} here")
         elif stored.dtype != tensor.dtype:
             retyped.append(f"{key} ({stored.dtype} to {tensor.dtype})")
+        here = class_name(type(local_part(tensor)))
+        if isinstance(stored, StoredSubclass) and stored.kind != here:
+            reclassed.append(f"{key} is a {stored.kind} there and a {here} here")
         first = first_keys.setdefault(id(tensor), key)
         if isinstance(stored, Stored) and not _equal(stored, saved[first]):
             untied.append(f"{key} and {first}")
@@ -51,6 +55,7 @@ def check(model: nn.Module, saved: Mapping[str, Any], label: str) -> list[str]:
         "Missing from the checkpoint": [key for key in live if key not in saved],
         "Only in the checkpoint": [key for key in saved if key not in live],
         "Shapes differ": reshaped,
+        "Classes differ": reclassed,
         "Tied here, but different in the checkpoint": untied,
     }
     if any(problems.values()):
@@ -83,7 +88,10 @@ def _read(stored: Stored, like: Any) -> Tensor:
 def _backup(value: Any) -> Any:
     if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
         return value
-    return value.clone() if is_sharded(value) else value.to("cpu", copy=True)
+    if is_sharded(value):
+        return value.clone()
+    # A wrapper's own copy may share its inner tensors.
+    return map_plain(lambda plain: plain.to("cpu", copy=True), value)
 
 
 def _load(model: nn.Module, state: dict[str, Any], template: Any) -> None:

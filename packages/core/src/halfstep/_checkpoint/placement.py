@@ -1,11 +1,12 @@
 """Puts stored tensors where their live counterparts are, whole or as this rank's shard."""
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from halfstep._checkpoint.subclasses import StoredSubclass, is_wrapper
 from halfstep._checkpoint.tensor_files import Stored
 
 
@@ -13,6 +14,15 @@ def is_sharded(tensor: object) -> bool:
     # Importing DTensor takes a second, and none can exist until someone has.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """This rank's shard of a DTensor, or any other tensor, once its values have arrived."""
+    with torch.no_grad():  # or to_local takes a view, which a subclass may lack
+        local: Any = tensor.to_local() if is_sharded(tensor) else tensor
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    pending = module is not None and isinstance(local, module.AsyncCollectiveTensor)
+    return cast(Tensor, local.wait() if pending else local)
 
 
 def is_split_by_rows(tensor: Any) -> bool:
@@ -35,6 +45,8 @@ def read_shard(stored: Stored, like: Any) -> Tensor:
         local = stored.read(range(start, min(start + chunk, count))).to(like.device)
         stride = torch.empty(stored.shape, device="meta").stride()
         return DTensor.from_local(local, mesh, like.placements, shape=stored.shape, stride=stride)
+    if isinstance(stored, StoredSubclass):
+        raise stored.cannot_be_cut()
     placements = like.placements if stored.shape == like.shape else [Replicate()] * mesh.ndim
     return distribute_tensor(stored.read().to(like.device), mesh, placements, src_data_rank=None)
 
@@ -50,7 +62,8 @@ def read_like(stored: Stored, like: Any, device: torch.device) -> Tensor:
 
 def place_like(tensor: Tensor, like: Tensor) -> Tensor:
     alike = all(getattr(tensor, key) == getattr(like, key) for key in ("layout", "dtype", "shape"))
-    if alike and not like.is_sparse and not (like.is_cpu and like.is_contiguous()):
+    plain = not (like.is_sparse or is_wrapper(like) or is_wrapper(tensor))  # or copy_ would convert
+    if alike and plain and not (like.is_cpu and like.is_contiguous()):
         # A clone keeps a lazy device's sharding, and strides, which fused optimizers rely on.
         return like.detach().clone().copy_(tensor)
     return tensor.to(like.device)

@@ -79,6 +79,9 @@ class TensorFile:
                 case _:
                     raise damaged(path, f"the tensor {name!r} lies outside it")
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._spans
+
     def size(self, name: str) -> int:
         if name not in self._spans:
             raise damaged(self.path, f"it lacks the tensor {name!r}")

@@ -114,7 +114,7 @@ def decode(node: Any, fetch: Fetch) -> Any:
         return {key: decode(item, fetch) for key, item in node.items()}
     items = decode(node.get("items"), fetch)
     match node["$"]:
-        case "tensor":
+        case "tensor" | "subclass":
             return fetch(node)
         case "sparse":
             indices, values = fetch(node["indices"]).read(), fetch(node["values"]).read()
