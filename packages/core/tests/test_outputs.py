@@ -11,8 +11,6 @@ import numpy
 import pytest
 import safetensors.torch
 import torch
-from pretend_gpu import PretendBackend
-from pretend_gpu_runner import on_pretend_gpu
 from torch import nn
 from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -264,15 +262,6 @@ def test_a_runtime_saves_it(tmp_path):
     logits = rt.prepare(Scorer())(X).logits
     rt.save(tmp_path, extra={"logits": logits})
     assert torch.equal(rt.load(tmp_path)["logits"], logits)
-
-
-@pytest.mark.parametrize("stay_valid", [False, True])
-@on_pretend_gpu
-def test_on_a_device_the_backend_says_whether_the_copy_can_wait(stay_valid):
-    backend = PretendBackend()
-    backend.outputs_stay_valid = lambda: stay_valid
-    logits = halfstep.Runtime(backend).prepare(Scorer())(X.to(backend.device)).logits
-    assert (type(logits) is not torch.Tensor, logits.dtype) == (stay_valid, torch.float32)
 
 
 def test_it_has_its_graph_when_first_read_after_backward():

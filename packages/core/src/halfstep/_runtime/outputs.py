@@ -62,9 +62,8 @@ def widen_outputs(outputs: Any, backend: Backend) -> tuple[Any, list["Deferred"]
     deferred: list[Deferred] = []
 
     def widen_or_defer(tensor: Tensor) -> Tensor:
-        if not (_can_wait(tensor) and any(map(_is_loss, tensors_in(outputs)))):
-            return widen(tensor)
-        if not (tensor.is_cpu or optional(backend, "outputs_stay_valid")()):
+        waits = _is_large(tensor) and (tensor.is_cpu or optional(backend, "outputs_stay_valid")())
+        if not (waits and _can_wait(tensor) and any(map(_is_loss, tensors_in(outputs)))):
             return widen(tensor)
         deferred.append(_defer(tensor))
         return deferred[-1]
@@ -76,13 +75,18 @@ def _is_loss(tensor: Tensor) -> bool:
     return tensor.ndim == 0 and tensor.is_floating_point()
 
 
-def _can_wait(tensor: Tensor) -> bool:
+def _is_large(tensor: Tensor) -> bool:
     return (
         type(tensor) is Tensor
         and tensor.dtype in HALF_DTYPES
         and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         and tensor.numel() >= _LARGE
-        and _SUPPORTED
+    )
+
+
+def _can_wait(tensor: Tensor) -> bool:
+    return (
+        _SUPPORTED
         and not (_C._are_functorch_transforms_active() or _C._len_torch_dispatch_stack())
         and unpack_dual(tensor).tangent is None
         and tensor.layout == torch.strided
