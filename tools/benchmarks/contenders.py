@@ -30,7 +30,7 @@ def by_hand(model: nn.Module, batch: dict, backend: str, keep_freed_memory: bool
     optimizer = torch.optim.AdamW(model.to(device).parameters(), RATE, fused=True)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=not is_emulated(backend))
     if keep_freed_memory:
-        halfstep.get_backend(backend).tune(model, optimizer)
+        halfstep.get_backend(backend).place(model)
 
     def step() -> None:
         with autocast:

@@ -17,7 +17,8 @@ def heavy_kernels():
     events = [
         event
         for event in profile.kineto_results.events()
-        if event.name().startswith("aten::") and any(part in event.name() for part in _HEAVY)
+        if event.name().startswith(("aten::", "halfstep::"))
+        and any(part in event.name() for part in _HEAVY)
     ]
     events.sort(key=lambda event: (event.start_ns(), -event.end_ns()))
     for event, following in zip(events, [*events[1:], None], strict=False):

@@ -171,18 +171,41 @@ def test_fp16_overflows_to_inf_in_both_directions(function, shape):
     assert weight.grad.isinf().all()
 
 
-def test_the_incoming_gradient_is_widened_once_and_then_released():
-    layer, x = nn.Linear(7, 3), torch.ones(5, 7, requires_grad=True)
-    with CpuBackend(fast_path=True).autocast():
-        output = layer(x)
+def test_a_backward_that_raised_leaves_nothing_behind():
+    backend, weight = CpuBackend(fast_path=True), torch.ones(4, 4).bfloat16()
+    with backend.autocast():
+        output = torch.ones(4, 4, requires_grad=True) @ weight
     upstream = torch.ones_like(output)
-    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+    output.backward(upstream)
+    with pytest.raises(RuntimeError, match="second time"):
         output.backward(upstream)
-    casts = [event for event in profile.function_events if event.name == "aten::_to_copy"]
-    assert sum(sorted(event.input_shapes[0]) == [3, 5] for event in casts) == 1
+    with backend.autocast():
+        assert (upstream @ weight).all()
+        assert not (upstream.zero_() @ weight).any()
     reference = weakref.ref(upstream)
     del upstream
     assert reference() is None
+
+
+@pytest.mark.parametrize("function", [F.conv2d, F.conv3d, F.conv_transpose3d])
+@pytest.mark.parametrize("channels_last", [(True, False), (False, True), (False, False)])
+@pytest.mark.parametrize(("batch", "groups"), [(1, 1), (2, 1), (1, 2), (2, 2)])
+def test_a_convolution_gives_the_layouts_that_stock_autocast_gives(
+    function, channels_last, batch, groups
+):
+    depth = 2 if function is F.conv2d else 3
+    layout = torch.channels_last if depth == 2 else torch.channels_last_3d
+    operands = torch.ones(batch, 8, *[12] * depth), torch.ones(8, 8 // groups, *[3] * depth)
+    pairs = zip(operands, channels_last, strict=True)
+    operands = [(t.to(memory_format=layout) if last else t).requires_grad_() for t, last in pairs]
+
+    def strides(context):
+        with context:
+            output = function(*operands, groups=groups)
+        gradient, _ = torch.autograd.grad(output, operands, torch.ones_like(output))
+        return output.stride(), gradient.stride()
+
+    assert strides(CpuBackend(fast_path=True).autocast()) == strides(torch.autocast("cpu"))
 
 
 def test_a_gradient_that_is_also_an_operand():

@@ -30,7 +30,7 @@ class CpuBackend(EagerBackend):
 
     `fast_path` runs the heavy 16-bit kernels through fp32. By default it is on where the CPU has
     no instructions for the precision. `ipex` applies Intel Extension for PyTorch.
-    `keep_freed_memory` changes the process's allocator once training begins.
+    `keep_freed_memory` changes the process's allocator once a model is placed.
     """
 
     name = "cpu-bf16"
@@ -68,6 +68,7 @@ class CpuBackend(EagerBackend):
 
     @classmethod
     def describe(cls) -> dict[str, str]:
+        from halfstep_cpu_bf16 import _matmul
         from halfstep_cpu_bf16._build import build
 
         native = {precision: _hardware.is_native(precision) for precision in ("bf16", "fp16")}
@@ -77,6 +78,7 @@ class CpuBackend(EagerBackend):
             "instructions": _hardware.instruction_level(),
             **{f"native {precision}": "yes" if yes else "no" for precision, yes in native.items()},
             "fast path": f"on for {emulated}" if emulated else "off",
+            "its bf16 products": "C kernel" if _matmul.is_in_use() else "torch's, in fp32",
             "bf16 weights": build().summary,
             "keeps freed memory": f"no: {reason}" if (reason := _memory.why_not()) else "yes",
             "threads": str(torch.get_num_threads()),
@@ -90,7 +92,7 @@ class CpuBackend(EagerBackend):
             unused = f"fast_path=True leaves this CPU's {self.precision} instructions unused."
             return unused if self.fast_path else None
         speed = (
-            "it saves memory, but is a little slower than fp32"
+            "it saves memory, at about the speed of fp32"
             if self.fast_path
             else "without the fast path, it can be many times slower than fp32"
         )
@@ -114,6 +116,8 @@ class CpuBackend(EagerBackend):
 
     def place(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> nn.Module:
         module = super().place(module, keep_fp32)
+        if self.keep_freed_memory:
+            _memory.keep_freed_memory()
         if self.ipex:
             _ipex.optimize_model(module)
         return module
@@ -126,8 +130,6 @@ class CpuBackend(EagerBackend):
         return super().distribute(module, shard, keep_fp32)
 
     def tune(self, module: nn.Module, optimizer: Optimizer) -> None:
-        if self.keep_freed_memory and not _memory.why_not():
-            _memory.keep_freed_memory()
         if self.ipex:
             _ipex.fuse_step(optimizer)
 

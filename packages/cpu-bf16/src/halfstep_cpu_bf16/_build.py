@@ -1,4 +1,4 @@
-"""Compiles `_updates.c` for this CPU, once, with whatever C compiler the machine has."""
+"""Compiles the C kernels for this CPU, once, with whatever C compiler the machine has."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from halfstep_cpu_bf16 import _hardware
 
-_SOURCE = Path(__file__).with_name("_updates.c")
+_SOURCES = [Path(__file__).with_name(name) for name in ("_updates.c", "_matmul.c")]
 _FLAGS = ["-O3", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
 # On Linux, OpenMP's threads are torch's own. Elsewhere a second runtime can end the process.
 _THREADS = [["-fopenmp"], []] if sys.platform == "linux" else [[]]
@@ -26,6 +26,7 @@ _TUNING = [["-march=native"], ["-mcpu=native"], []]
 class Build(NamedTuple):
     library: ctypes.CDLL | None
     summary: str
+    threaded: bool = False
 
 
 @functools.cache
@@ -44,7 +45,7 @@ def build() -> Build:
                 said = getattr(error, "stderr", None) or str(error)
                 problem = said.strip().partition("\n")[0]
             else:
-                return Build(library, "C kernel" if threads else "C kernel, on one thread")
+                return Build(library, "C kernel" + ", on one thread" * (not threads), bool(threads))
     return Build(None, f"plain torch, which is slower; {compiler[0]} failed: {problem}")
 
 
@@ -56,15 +57,17 @@ def _load(command: list[str]) -> ctypes.CDLL:
         _hardware.model(),
         sorted(_hardware.flags()),
     ]
-    digest = hashlib.sha256(repr([command, machine]).encode() + _SOURCE.read_bytes())
-    name, cached = f"updates-{digest.hexdigest()[:24]}.so", None
+    digest = hashlib.sha256(
+        repr([command, machine]).encode() + b"".join(map(Path.read_bytes, _SOURCES))
+    )
+    name, cached = f"kernels-{digest.hexdigest()[:24]}.so", None
     with contextlib.suppress(OSError, RuntimeError):  # not built yet, or there is no home
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         cached = home / "halfstep" / "kernels" / name
         return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, name)
-        arguments = [*command, str(_SOURCE), "-o", str(built), "-lm"]
+        arguments = [*command, *map(str, _SOURCES), "-o", str(built), "-lm"]
         subprocess.run(arguments, check=True, capture_output=True, text=True, timeout=120)
         if cached is not None:
             with contextlib.suppress(OSError):  # then each process builds its own

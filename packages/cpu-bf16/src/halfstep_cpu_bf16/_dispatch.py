@@ -136,24 +136,12 @@ def _switch_on(gradients: tuple[Tensor, ...]) -> None:
     _C._dispatch_tls_set_dispatch_key_included(_SWITCH, True)
 
 
-def _enter_product(gradients: tuple[Tensor, ...]) -> None:
-    _switch_on(gradients)
-    _kernels.shared.hold(gradients[0])
-
-
-def _leave_product(*_: object) -> None:
-    _kernels.shared.hold(None)
-
-
 def _mark_node(op: OpOverload, result: Any) -> None:
     outputs = result if isinstance(result, tuple) else (result,)
     output: Any = next((tensor for tensor in outputs if tensor is not None), None)
     if output is None or (node := output.grad_fn) is None:
         return
-    if op in _kernels.MATMULS:
-        node.register_prehook(_enter_product)
-        node.register_hook(_leave_product)
-    elif op in _kernels.WRITING and output._base is not None:
+    if op in _kernels.WRITING and output._base is not None:
         output._base.grad_fn.register_prehook(_switch_on)  # Writing to a view rebases the node.
     else:
         node.register_prehook(_switch_on)

@@ -3,13 +3,14 @@
 16-bit hardware multiplies exactly and adds in fp32 too, so only the order of the sums differs.
 """
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+
+from halfstep_cpu_bf16 import _matmul
 
 aten = torch.ops.aten
 
@@ -79,39 +80,12 @@ def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _in_fp32(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if kwargs:
-        kwargs = {name: _widen(value) for name, value in kwargs.items()}
-    return op(*map(_widen, args), **kwargs)
+        kwargs = {name: widen(value) for name, value in kwargs.items()}
+    return op(*map(widen, args), **kwargs)
 
 
-def _widen(value: Any) -> Any:
-    if not isinstance(value, Tensor) or value.dtype not in NARROW:
-        return value
-    return value.float() if shared.gradient is None else shared.widen(value)
-
-
-class _SharedGradient(threading.local):
-    """A product's backward uses its incoming gradient twice. This widens it once."""
-
-    gradient: Tensor | None = None
-    _wide: Tensor | None = None
-
-    def hold(self, gradient: Tensor | None) -> None:
-        plain = type(gradient) is Tensor and torch._C._has_storage(gradient)
-        self.gradient, self._wide = gradient if plain else None, None
-
-    def widen(self, value: Tensor) -> Tensor:
-        held = self.gradient
-        if held is None or value.data_ptr() != held.data_ptr() or value.dtype != held.dtype:
-            return value.float()
-        same = value.is_set_to(held)
-        if not same and not value.is_set_to(held.mT):
-            return value.float()
-        if self._wide is None:
-            self._wide = held.float()
-        return self._wide if same else self._wide.mT
-
-
-shared = _SharedGradient()
+def widen(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in NARROW else value
 
 
 def _rounded(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
@@ -119,6 +93,30 @@ def _rounded(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
     if isinstance(result, Tensor):
         return result.to(dtype=dtype)
     return tuple(None if tensor is None else tensor.to(dtype) for tensor in result)
+
+
+def _product(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
+    scaled = any(factor != 1 for factor in kwargs.values())
+    result = None if scaled else _matmul.product(*args[-2:], *args[:-2])
+    return _rounded(op, dtype, args, kwargs) if result is None else result
+
+
+def _convolution(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
+    """In 3D, torch's fp32 kernels keep a channels-last layout that its 16-bit ones may drop."""
+    backward = op is aten.convolution_backward.default
+    source, weight, _, *settings = args[backward:][:9]
+    if source.ndim != 5:
+        return _rounded(op, dtype, args, kwargs)
+    kind = torch._C._select_conv_backend(source, weight, None, *settings)
+    layout = torch._C._conv_determine_backend_memory_format(source, weight, kind)
+
+    def narrowed(wide: Tensor | None) -> Tensor | None:
+        if wide is None:
+            return None
+        return wide.to(dtype, memory_format=layout if wide.ndim == 5 else torch.preserve_format)
+
+    result = _in_fp32(op, args, kwargs)
+    return tuple(map(narrowed, result)) if backward else narrowed(result)
 
 
 def _attention(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
@@ -140,6 +138,9 @@ def _lstm_backward(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -
 
 
 _SPECIAL: dict[OpOverload, Callable[..., Any]] = {
+    aten.mm.default: _product,
+    aten.addmm.default: _product,
+    **{getattr(aten, name).default: _convolution for name in _CONVOLUTIONS[:3]},
     ATTENTION: _attention,
     LSTM: _lstm,
     LSTM_BACKWARD: _lstm_backward,

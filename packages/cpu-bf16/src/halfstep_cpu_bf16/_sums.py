@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 
 from halfstep_cpu_bf16 import _dispatch
 from halfstep_cpu_bf16._dynamo import hide_from_dynamo
-from halfstep_cpu_bf16._kernels import NARROW, aten
+from halfstep_cpu_bf16._kernels import NARROW, aten, widen
 
 _C: Any = torch._C
 _NAME = "TESTING_ONLY_GenericMode"
@@ -42,15 +42,11 @@ def _at_key(op: OpOverload, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _KERNELS[op](op, *args, **kwargs)
 
 
-def _widen(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in NARROW else value
-
-
 def _layer_norm(op: OpOverload, *args: Any) -> Any:
     _, source, _, _, _, weight, bias, wanted = args
     if not any(wanted[1:]):
         return op(*args)
-    pairs = zip(op(*map(_widen, args)), (source, weight, bias), strict=True)
+    pairs = zip(op(*map(widen, args)), (source, weight, bias), strict=True)
     return tuple(None if wide is None else wide.to(like.dtype) for wide, like in pairs)
 
 
@@ -68,7 +64,7 @@ def _embedding(
 
 
 def _embedding_bag(op: OpOverload, *args: Any) -> Tensor:
-    return op(*map(_widen, args)).to(args[0].dtype)
+    return op(*map(widen, args)).to(args[0].dtype)
 
 
 def _index(op: OpOverload, target: Tensor, indices: Any, values: Tensor, *options: bool) -> Tensor:
