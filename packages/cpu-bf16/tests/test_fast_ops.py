@@ -269,3 +269,12 @@ def test_transformer_layer_in_inference():
     with only_fp32_kernels(), torch.inference_mode(), CpuBackend(fast_path=True).autocast():
         output = layer(x)
     assert relative_error(output, layer(x)) < tolerance("bf16")
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 9, 7), (1, 40, 2, 2), (2, 3, 9, 7), (16, 9, 7)])
+def test_max_pooling_gives_torchs_values_indices_and_layout(shape):
+    source = torch.randint(4, shape).bfloat16()  # with many ties
+    expected = F.max_pool2d(source, 3, 2, 1, return_indices=True)
+    with CpuBackend(fast_path=True).autocast():
+        found = F.max_pool2d(source, 3, 2, 1, return_indices=True)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)

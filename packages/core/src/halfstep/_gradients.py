@@ -98,13 +98,21 @@ def _condensed(tensors: list[Tensor], order: float) -> list[Tensor]:
     """
     small = [tensor for tensor in tensors if tensor.numel() <= _SMALL]
     condensed = [torch._utils._flatten_dense_tensors(small)] if small else []
-    for tensor in tensors if len(small) < len(tensors) else ():
-        if tensor.numel() >= _LARGE and tensor.is_contiguous():
-            rows, rest = tensor.view(-1).tensor_split([tensor.numel() // _SMALL * _SMALL])
-            widened = _in_fp32(tensor)  # torch makes a copy for that, which should stay in cache
-            blocks = rows.view(-1, _SMALL).split(_ROWS_TO_WIDEN if widened else len(rows))
-            norms = [torch.linalg.vector_norm(each, order, dim=1, **widened) for each in blocks]
-            condensed.append(torch.cat([*norms, rest.abs()]))
+    if len(small) == len(tensors):
+        return condensed
+    buffer = torch.empty(_ROWS_TO_WIDEN, _SMALL, dtype=torch.float32, device="cpu")
+    for tensor in tensors:
+        if tensor.numel() >= _LARGE and tensor.is_cpu and tensor.is_contiguous():
+            condensed.append(_norms_of_rows(tensor.detach(), order, buffer))
         elif tensor.numel() > _SMALL:
             condensed.append(tensor)
     return condensed
+
+
+def _norms_of_rows(tensor: Tensor, order: float, buffer: Tensor) -> Tensor:
+    """16-bit rows pass through the buffer, which stays in the cache."""
+    whole, rest = tensor.view(-1).tensor_split([tensor.numel() // _SMALL * _SMALL])
+    blocks: Iterable[Tensor] = [rows := whole.view(-1, _SMALL)]
+    if _in_fp32(tensor):
+        blocks = (buffer[: len(block)].copy_(block) for block in rows.split(len(buffer)))
+    return torch.cat([*(torch.linalg.vector_norm(b, order, dim=1) for b in blocks), rest.abs()])

@@ -13,7 +13,7 @@ from torch._inductor import config, list_mode_options
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.virtualized import V
 
-from halfstep_cpu_bf16 import _kernels
+from halfstep_cpu_bf16 import _kernels, _matmul
 
 _HOOK = "post_grad_custom_post_pass"
 _DEFAULTS = {
@@ -22,8 +22,9 @@ _DEFAULTS = {
     # On the CPU its own random numbers make dropout several times slower than in eager mode.
     "fallback_random": True,
 }
-# The LSTM ops keep a workspace that only `_kernels.run` knows how to narrow.
-_OPS = set(_kernels.FUNCTIONAL) - {_kernels.LSTM, _kernels.LSTM_BACKWARD}
+# The LSTM ops keep a workspace that only `_kernels.run` knows how to narrow. Pooling is exact.
+_OPS = set(_kernels.FUNCTIONAL) - {_kernels.LSTM, _kernels.LSTM_BACKWARD, _kernels.POOL}
+_C_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 
 def with_widening(options: dict[str, Any]) -> dict[str, Any]:
@@ -50,11 +51,16 @@ class _Widen(CustomGraphPass):
         for node in list(graph.nodes):
             if not self._every_cast:  # Rounding inside a fused kernel would only cost time.
                 node.meta.pop("low_precision_pointwise_barrier", None)
-            if node.target in _OPS and _kernels.accepts(node.target, *_examples(node)):
+            if node.target not in _OPS or not _kernels.accepts(node.target, *_examples(node)):
+                continue
+            # The C product needs no casts. `_dispatch` calls it as the compiled code runs.
+            in_c = node.target in _C_PRODUCTS and node.meta["val"].dtype is torch.bfloat16
+            if not (in_c and _matmul.is_in_use()):
                 _widen(graph, node)
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((__file__, _kernels.__file__), extra=str(self._every_cast))
+        settings = str((self._every_cast, _matmul.is_in_use()))
+        return get_hash_for_files((__file__, _kernels.__file__), extra=settings)
 
 
 def _widen(graph: fx.Graph, node: fx.Node) -> None:

@@ -22,6 +22,7 @@ _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "_addmm_a
 _CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward", "conv_tbc")
 ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+POOL = aten.max_pool2d_with_indices.default
 LSTM = aten.mkldnn_rnn_layer.default
 LSTM_BACKWARD = aten.mkldnn_rnn_layer_backward.default
 
@@ -31,6 +32,7 @@ _MIXED = {ATTENTION, ATTENTION_BACKWARD, LSTM, LSTM_BACKWARD}
 FUNCTIONAL: tuple[OpOverload, ...] = (
     *(getattr(aten, name).default for name in _PRODUCTS + _CONVOLUTIONS),
     *_MIXED,
+    POOL,
 )
 # Each op that writes into a tensor, with its twin that returns a new one.
 WRITING: dict[OpOverload, OpOverload] = {
@@ -72,7 +74,7 @@ def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if op not in WRITING:
         return _SPECIAL.get(op, _rounded)(op, dtype, args, kwargs)
     out = kwargs.pop("out", None)
-    result = _in_fp32(WRITING[op], args, kwargs)
+    result = _SPECIAL.get(WRITING[op], _rounded)(WRITING[op], dtype, args, kwargs)
     if out is None:
         return args[0].copy_(result.view_as(args[0]))
     return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
@@ -119,6 +121,16 @@ def _convolution(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> 
     return tuple(map(narrowed, result)) if backward else narrowed(result)
 
 
+def _pool(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
+    """Only the channels-last kernel is vectorized. No tensor leaves here in that layout."""
+    source, last = args[0], torch.channels_last
+    planar = source.ndim == 4 and source.is_contiguous() > source.is_contiguous(memory_format=last)
+    if not planar or source.shape[1] < 16:
+        return op(*args, **kwargs)
+    results = op(source.contiguous(memory_format=last), *args[1:], **kwargs)
+    return tuple(each.clone(memory_format=torch.contiguous_format) for each in results)
+
+
 def _attention(op: OpOverload, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
     output, logsumexp = _in_fp32(op, args, kwargs)
     return output.to(dtype), logsumexp
@@ -142,6 +154,7 @@ _SPECIAL: dict[OpOverload, Callable[..., Any]] = {
     aten.addmm.default: _product,
     **{getattr(aten, name).default: _convolution for name in _CONVOLUTIONS[:3]},
     ATTENTION: _attention,
+    POOL: _pool,
     LSTM: _lstm,
     LSTM_BACKWARD: _lstm_backward,
 }
