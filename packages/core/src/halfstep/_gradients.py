@@ -75,15 +75,19 @@ def norm(tensors: list[Tensor], device: torch.device, order: float = 2.0) -> Ten
         return torch.zeros((), device=device)
     if tensors[0].is_cpu:
         tensors = _condensed(tensors, order)
-    parts: list[Tensor] = []
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if len(tensors) > 1 else ():
-        alike = [tensor for tensor in tensors if tensor.dtype is dtype]
-        parts += torch._foreach_norm(alike, order, **_in_fp32(alike[0]))
-    whole = torch.stack([p.to(device, torch.float32) for p in parts]) if parts else tensors[0]
+    whole = tensors[0] if len(tensors) == 1 else _norm_of_each(tensors, device, order)
     total = torch.linalg.vector_norm(whole, order, **_in_fp32(whole))
     if total.requires_grad or total.dtype is not torch.float32 or total.device != device:
         return total.detach().to(device, torch.float32)
     return total
+
+
+def _norm_of_each(tensors: list[Tensor], device: torch.device, order: float) -> Tensor:
+    parts: list[Tensor] = []
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        alike = [tensor for tensor in tensors if tensor.dtype is dtype]
+        parts += torch._foreach_norm(alike, order, **_in_fp32(alike[0]))
+    return torch.stack([part if part.device == device else part.to(device) for part in parts])
 
 
 def _in_fp32(tensor: Tensor) -> dict[str, Any]:

@@ -22,16 +22,23 @@ _C: Any = torch._C
 _NAME = "TESTING_ONLY_GenericMode"
 _KEY = _C._parse_dispatch_key(_NAME)
 _ONLY, _BELOW = _C.DispatchKeySet(_KEY), _C._dispatch_keyset_full_after(_KEY)
-
-
-def in_fp32() -> AbstractContextManager[Any]:
-    _register()
-    return _C._IncludeDispatchKeyGuard(_KEY)
+_include = _C._dispatch_tls_set_dispatch_key_included
 
 
 @functools.cache
-def _register() -> None:
+def in_fp32() -> AbstractContextManager[None]:
     _dispatch.borrow(_NAME, {op: functools.partial(_at_key, op) for op in _KERNELS})
+    return _KeyOn()
+
+
+class _KeyOn:
+    """It holds no state, so one serves every thread. A small model's step feels torch's guard."""
+
+    def __enter__(self) -> None:
+        _include(_KEY, True)
+
+    def __exit__(self, *_: object) -> None:
+        _include(_KEY, False)
 
 
 @hide_from_dynamo

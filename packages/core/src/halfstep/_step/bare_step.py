@@ -18,8 +18,8 @@ _is_profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 
 
 def has_hooks(optimizer: Optimizer) -> bool:
-    names = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-    return any(getattr(optimizer, name, True) for name in names)
+    before = getattr(optimizer, "_optimizer_step_pre_hooks", True)
+    return bool(before or getattr(optimizer, "_optimizer_step_post_hooks", True))
 
 
 def has_pre_hooks(optimizer: Optimizer) -> bool:

@@ -1,5 +1,6 @@
 """Runs an optimizer by the quickest route that is right, where it can so that the device skips."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -106,17 +107,8 @@ class Updater:
         self, route: Route, args: tuple[Any, ...], factor: Number, applies: Tensor | None = None
     ) -> list[Tensor]:
         """Returns the counts of steps that it raised on the host, where no skip reaches them."""
-        optimizer, counts = route.window.optimizer, []
-
-        def update(optimizer: Optimizer, *args: Any) -> None:
-            for at, parameters in enumerate(route.in_one_pass or ()):
-                group = {**optimizer.param_groups[at], "params": parameters}
-                rounding = self._rounding(route.window, at)
-                counts.extend(one_pass.step(optimizer, group, rounding, factor, applies))
-            if groups := [group for group in route.groups or () if group["params"]]:
-                with fusing.standing_in(optimizer, groups):
-                    type(optimizer).step.__wrapped__(optimizer, *args)  # type: ignore[attr-defined]
-
+        optimizer = route.window.optimizer
+        counts: list[Tensor] = []
         # By these attributes GradScaler, too, talks to fused optimizers.
         attributes = {} if applies is None else {"found_inf": (~applies).float()}
         if not (is_known(factor) and factor == 1.0):
@@ -128,11 +120,30 @@ class Updater:
             elif route.groups is None:
                 bare_step.step(optimizer, *args)
             else:
-                bare_step.run_as_step(update, optimizer, *args)
+                step = functools.partial(self._in_parts, route, factor, applies, counts)
+                bare_step.run_as_step(step, optimizer, *args)
         finally:
             for name in attributes:
                 delattr(optimizer, name)
         return counts
+
+    def _in_parts(
+        self,
+        route: Route,
+        factor: Number,
+        applies: Tensor | None,
+        counts: list[Tensor],
+        optimizer: Any,
+        *args: Any,
+    ) -> None:
+        """Stands in for `step`: our pass over the bf16 parameters, and torch's over the rest."""
+        for at, parameters in enumerate(route.in_one_pass or ()):
+            group = {**optimizer.param_groups[at], "params": parameters}
+            rounding = self._rounding(route.window, at)
+            counts += one_pass.step(optimizer, group, rounding, factor, applies)
+        if groups := [group for group in route.groups or () if group["params"]]:
+            with fusing.standing_in(optimizer, groups):
+                type(optimizer).step.__wrapped__(optimizer, *args)
 
     def _op_by_op(self, window: Window, *closure: Callable[[], Any]) -> Any:
         from halfstep._bf16 import any_optimizer
@@ -160,13 +171,13 @@ class Updater:
 
     def _are_fused(self, optimizer: Optimizer, groups: list[Group]) -> bool:
         """Whether torch's step takes a divisor for every parameter that it has."""
-        on_cpu = self._numbers.device_type == "cpu"
         able = not self._backend.lazy and getattr(optimizer, "_step_supports_amp_scaling", False)
-        return all(
-            not group["params"]
-            or (able and group.get("fused") and group["params"][0].is_cpu == on_cpu)
-            for group in groups
-        )
+        on_cpu = self._numbers.device_type == "cpu"
+        for group in groups:
+            held = group["params"]
+            if held and not (able and group.get("fused") and held[0].is_cpu == on_cpu):
+                return False
+        return True
 
 
 def has_torchs_step(optimizer: Optimizer) -> bool:
