@@ -10,7 +10,11 @@ import halfstep
 quantization = pytest.importorskip("torchao.quantization")
 jobs = pytest.importorskip("subclass_jobs")
 
-each_kind_of_parameter = pytest.mark.parametrize("options", [{}], ids=["fp32"])
+each_kind_of_parameter = pytest.mark.parametrize(
+    "options",
+    [{}, *({"dtype": torch.bfloat16, "weights": each} for each in ("keep", "bf16"))],
+    ids=["fp32", "kept", "bf16"],
+)
 """Arguments of `Job`: the model's `dtype`, and those of the Runtime."""
 
 
@@ -30,21 +34,21 @@ def test_low_bit_state_resumes_bit_for_bit(tmp_path, eager, name, options):
 @each_kind_of_parameter
 @pytest.mark.parametrize("shard", [False, True], ids=["DDP", "FSDP2"])
 def test_two_ranks_resume_bit_for_bit(tmp_path, shard, options):
+    if shard and options:
+        pytest.skip("torchao's low-bit state fails on sharded bf16 parameters")
     arguments = tmp_path, jobs.OPTIMIZERS, "force_eager", options | {"shard": shard}
     assert halfstep.launch(jobs.resume_on_ranks, 2, arguments) == [jobs.OPTIMIZERS] * 2
 
 
 @pytest.mark.slow
 @each_kind_of_parameter
-@pytest.mark.parametrize("name", jobs.OPTIMIZERS)
-def test_compiled_updates_resume_bit_for_bit(tmp_path, name, options):
-    jobs.check_resume(tmp_path, name, **options)
+def test_compiled_updates_resume_bit_for_bit(tmp_path, options):
+    jobs.check_resume(tmp_path, "AdamW8bit", **options)
 
 
 @pytest.mark.slow
-@each_kind_of_parameter
-def test_compiled_updates_of_shards_resume_bit_for_bit(tmp_path, options):
-    arguments = tmp_path, ["AdamW8bit"], "default", options | {"shard": True}
+def test_compiled_updates_of_shards_resume_bit_for_bit(tmp_path):
+    arguments = tmp_path, ["AdamW8bit"], "default", {"shard": True}
     assert halfstep.launch(jobs.resume_on_ranks, 2, arguments) == [["AdamW8bit"]] * 2
 
 

@@ -107,7 +107,7 @@ def test_a_model_that_only_an_unprepared_optimizer_trains_is_upcast_before_its_f
     rt, start = halfstep.Runtime("cpu-bf16"), mlp().to(BF16).float()
     model, data = rt.prepare(copy.deepcopy(start).to(BF16)), batches(8)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    with pytest.warns(UserWarning, match="Upcast 4"):
+    with pytest.warns(UserWarning, match="No optimizer"), pytest.warns(match="Upcast 4"):
         rt.backward(loss_of(model, *data))
     optimizer.step()
     plain = plain_updates(start, [data], lambda m: torch.optim.SGD(m.parameters(), lr=1e-4))
@@ -138,3 +138,56 @@ def test_optimizers_that_cannot_work_are_refused_before_anything_changes():
     assert dtypes(model) == {FP32}
     with pytest.raises(ValueError, match="cannot train fp16"):
         halfstep.Runtime("cpu-bf16", precision="fp16", weights="keep").prepare(sgd(model.half()))
+
+
+def test_an_operation_that_refuses_mixed_dtypes_names_the_fix():
+    class Blend(nn.Linear):
+        def forward(self, x):
+            return torch.lerp(x, self.bias, 0.5)
+
+    model = halfstep.Runtime("cpu-bf16", weights="bf16").prepare(nn.Sequential(Blend(3, 3)))
+    with pytest.raises(halfstep.HalfstepError, match="keep_fp32"):
+        model(torch.ones(3))
+    rt = halfstep.Runtime("cpu-bf16", weights="bf16", keep_fp32="0")
+    assert rt.prepare(nn.Sequential(Blend(3, 3)))(torch.ones(3)).dtype is FP32
+
+
+@pytest.mark.parametrize("weights", ["fp32", "bf16"])
+def test_an_unprepared_optimizer_over_16_bit_weights_draws_a_warning(weights):
+    rt, first, second = halfstep.Runtime("cpu-bf16", weights=weights), mlp(), mlp(1).to(BF16)
+    (first, second, prepared), other = rt.prepare(first, second, sgd(first)), sgd(second)
+    with pytest.warns(UserWarning, match="no prepared optimizer has it"):
+        for batch in batches(4, 4):
+            rt.backward(loss_of(first, batch) + loss_of(second, batch))
+            for optimizer in prepared, other:
+                optimizer.step(), optimizer.zero_grad()
+
+
+STOCK_LAYERS = {
+    "lstm": lambda: nn.LSTM(8, 8),
+    "gru": lambda: nn.GRU(8, 8),
+    "encoder": lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0, norm_first=True),
+    "prelu": nn.PReLU,
+    "group norm": lambda: nn.GroupNorm(2, 4),
+    "instance norm": lambda: nn.InstanceNorm1d(4, affine=True),
+    "rms norm": lambda: nn.RMSNorm(8),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 4, 3)),
+    "older spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(8, 8)),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)),
+}
+
+
+@pytest.mark.parametrize("name", STOCK_LAYERS)
+def test_torchs_layers_take_fp32_inputs_and_give_fp32s_gradients(name):
+    def loss(model):
+        outputs = model(inputs)
+        return ((outputs[0] if isinstance(outputs, tuple) else outputs) - 1).pow(3).mean()
+
+    torch.manual_seed(0)
+    plain, inputs = STOCK_LAYERS[name](), torch.randn(16, 4, 8)
+    rt, model = halfstep.Runtime("cpu-bf16", weights="bf16"), copy.deepcopy(plain)
+    model, _ = rt.prepare(model, sgd(model))
+    rt.backward(loss(model))
+    loss(plain).backward()
+    ours, theirs = (torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, plain))
+    assert (ours - theirs).norm() < 0.04 * theirs.norm()

@@ -118,3 +118,14 @@ def test_it_trains_whatever_the_machine_lacks_and_says_how(settings, summary):
     said, mean = output.decode().splitlines()
     assert summary in said
     assert 1 - float(mean) == pytest.approx(0.02, rel=0.03)
+
+
+@pytest.mark.slow
+def test_a_compiler_that_fails_leaves_the_uncompiled_path():
+    from torch._inductor import config
+
+    torch.compiler.reset()
+    broken = config.patch({"cpp.cxx": ("absent",), "force_disable_caches": True})
+    with broken, pytest.warns(UserWarning, match="run uncompiled"):
+        found = run(Bf16Kernels(compile=True), CASES[3], (99,))
+    assert_nearly_identical(found, run(Bf16Kernels(), CASES[3], (99,)))

@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from bf16_helpers import Job, in_fp32, share_of_fp32s_move
 from cuda_helpers import needs_gpu
 from torch import nn
 
@@ -113,3 +114,11 @@ def test_the_state_holds_the_devices_generator():
     first = torch.rand(8, device=backend.device)
     backend.load_state_dict(state)
     assert torch.equal(torch.rand(8, device=backend.device), first)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop])
+def test_small_updates_of_bf16_weights_add_up(kind):
+    make = functools.partial(kind, lr=2e-4)
+    job = Job(make, "cuda", precision="bf16", max_grad_norm=90.0).run(range(100), spoiled=[3])
+    plain, _ = in_fp32(make, [0, 1, 2, *range(4, 100)], max_norm=90.0)
+    assert share_of_fp32s_move(job.model, plain) == pytest.approx(1, abs=0.03)

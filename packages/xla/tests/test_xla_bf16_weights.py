@@ -1,3 +1,4 @@
+import copy
 import functools
 
 import pytest
@@ -41,3 +42,20 @@ def test_the_guard_skips_and_a_resume_is_exact(tmp_path):
     assert torch.equal(first.run(range(4, 50)).state(), second.run(range(4, 50)).state())
     plain, _ = in_fp32(OPTIMIZERS["AdamW"], [1, *range(3, 50)])
     assert share_of_fp32s_move(first.model, plain) == pytest.approx(1, abs=0.03)
+
+
+class Indexed(torch.nn.Embedding):
+    def forward(self, tokens):
+        return self.weight[tokens]
+
+
+@pytest.mark.parametrize("table", [torch.nn.Embedding, Indexed])
+def test_gradients_that_add_up_over_many_tokens_match_fp32s(table):
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(table(2, 16), torch.nn.LayerNorm(16))
+    job = Job(optim.SGD, "xla", model=copy.deepcopy(plain))
+    tokens, slope = torch.randint(2, (4096,)), torch.rand(16)
+    (plain(tokens) * slope).sum().backward()
+    job.rt.backward((job.model(tokens.to(job.rt.device)) * slope.to(job.rt.device)).sum())
+    for ours, theirs in zip(job.model.parameters(), plain.parameters(), strict=True):
+        assert (ours.grad.cpu() - theirs.grad).norm() < 0.03 * theirs.grad.norm()

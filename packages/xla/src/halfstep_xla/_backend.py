@@ -6,6 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module, metadata, util
 from types import ModuleType
 from typing import Any, ClassVar, TypeVar
@@ -41,6 +42,7 @@ class XlaBackend(EagerBackend):
             raise ValueError("XLA reduces gradients inside its graph, without DDP. Leave ddp= out.")
         self.spmd = spmd
         self._flushes = 0
+        self._has_bf16 = False
         super().__init__(precision, **options)
         self._compiles = _part("compiles").CompileWatch()
 
@@ -86,6 +88,13 @@ class XlaBackend(EagerBackend):
         if self._hardware == "CPU":
             return "XLA runs on its CPU device, which is for rehearsal. cpu-bf16 is faster."
         return None
+
+    def place(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> nn.Module:
+        self._has_bf16 |= any(p.dtype is torch.bfloat16 for p in module.parameters())
+        return super().place(module, keep_fp32)
+
+    def during_backward(self) -> AbstractContextManager[Any]:
+        return _part("bf16").ScattersInFp32() if self._has_bf16 else nullcontext()
 
     def distribute(
         self, module: nn.Module, shard: Any = False, keep_fp32: Collection[str] = ()

@@ -70,7 +70,7 @@ class Bf16Kernels:
             try:
                 with config.patch(recompile_limit=64):  # one function serves every rule
                     return _compiled()(self, rule, vectors, scalars, key, applies)
-            except exc.BackendCompilerFailed as error:
+            except exc.TorchDynamoException as error:
                 self._compile = False
                 reason = str(error).strip().splitlines()[0]
                 warn(f"Updates of bf16 weights run uncompiled, which is slower: {reason}")

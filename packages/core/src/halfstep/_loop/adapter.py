@@ -60,7 +60,8 @@ class LoopAdapter:
             last = closes or any(stepper.full for stepper in steppers)
 
         reached = engine.add(loss, 0.0 if filler else number, bool(last), self.manual, options)
-        if not engine.plain or engine.settings.max_grad_norm is not None:
+        clips = engine.settings.max_grad_norm is not None
+        if clips or not engine.plain or self.others.some_are_narrow:
             self.others.after_backward(loss)
         must_match = None if filler or self.manual else number
         for stepper in steppers:

@@ -20,6 +20,8 @@ class OtherOptimizers:
         self._engine = engine
         self.in_models: list[Tensor] = []
         """The prepared models' parameters. Autograd's graph shows any others."""
+        self.some_are_narrow = False
+        """Whether some of those are in 16 bits, in which another optimizer would lose updates."""
         self.start_over()
 
     def start_over(self) -> None:

@@ -13,6 +13,7 @@ from halfstep._loop.adapter import LoopAdapter
 from halfstep._protocols import Backend, optional
 from halfstep._ranks.faults import waiting
 from halfstep._runtime.outputs import widen_outputs
+from halfstep._runtime.weights import explain_mixed_dtypes
 from halfstep._runtime.wiring import Wiring
 from halfstep.backends._repair import follow
 
@@ -69,7 +70,9 @@ class _Link:
         try:
             with self.backend.autocast():
                 outputs = function(*args, **kwargs)
-        except RuntimeError:
+        except RuntimeError as error:
+            if self.job is not None and self.job[0].engine.settings.bf16_weights:
+                explain_mixed_dtypes(error)
             # A sharded model gathers its weights here.
             with waiting("the forward", optional(self.backend.collectives, "timeout")):
                 raise

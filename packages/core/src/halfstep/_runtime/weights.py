@@ -1,5 +1,6 @@
 """Gives parameters the dtype that `Runtime(weights=...)` asks for."""
 
+import re
 from collections.abc import Collection, Iterable
 from typing import Any, Literal
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep._bf16.rounding import is_plain
-from halfstep._errors import warn
+from halfstep._errors import HalfstepError, warn
 from halfstep._precision import Precision, parse_precision
 from halfstep._runtime.keep_fp32 import HALF_DTYPES, kept_modules
 from halfstep.backends._repair import adopt
@@ -51,6 +52,15 @@ def refuse_fp16(parameters: Iterable[Tensor]) -> None:
         raise ValueError(f"weights='keep' cannot train fp16 parameters: {_NO_FP16}")
 
 
+def explain_mixed_dtypes(error: RuntimeError) -> None:
+    """Raise with the fix, if an operation that autocast does not cover has met two dtypes."""
+    if type(error) is RuntimeError and re.search("BFloat16|mixed dtype", str(error)):
+        raise HalfstepError(
+            f"{error}\nWith weights='bf16', the model's own code may meet bf16 weights and fp32 "
+            "values in one operation. Name that module in Runtime(keep_fp32=...), or cast there."
+        ) from error
+
+
 def upcast_trainable(
     parameters: Iterable[Tensor],
     module: nn.Module | None = None,
@@ -75,8 +85,8 @@ def upcast_trainable(
 
 
 def keep_in_bf16(module: nn.Module, keep_fp32: Collection[str]) -> None:
-    """All but `keep_fp32` modules, norms with running statistics, and scalars."""
-    tracking = [layer for layer in module.modules() if "running_var" in layer._buffers]
+    """All but `keep_fp32` modules, norms with statistics, and scalars."""
+    tracking = [layer for layer in module.modules() if _has_statistics(layer)]
     for layer in tracking:
         _widen_buffers(layer)
     exempt = (*tracking, *kept_modules(module, keep_fp32))
@@ -98,6 +108,13 @@ def _match_weight(norm: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     if args and norm.weight is not None and norm.weight.dtype is torch.bfloat16:
         return (args[0].to(torch.bfloat16), *args[1:])
     return None
+
+
+def _has_statistics(layer: nn.Module) -> bool:
+    """A norm's running variance, or the vectors of a spectral norm in either of torch's forms."""
+    if isinstance(layer, nn.utils.parametrize.ParametrizationList):
+        return any(map(_has_statistics, layer))
+    return any(name == "running_var" or name.endswith("_u") for name in layer._buffers)
 
 
 def _is_scalar(parameter: Tensor) -> bool:

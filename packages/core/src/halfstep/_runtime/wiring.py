@@ -94,7 +94,9 @@ class Wiring:
 
     def trained_from_outside(self) -> None:
         """Call it after a backward with no prepared optimizer. Some other one is about to step."""
-        new = self._models.keys() - self._trained_from_outside
+        # Upcasting replaces sharded parameters, and that optimizer would not follow.
+        new = [m for m in self._models if m not in self._trained_from_outside]
+        new = [m for m in new if not self.is_sharded(m)]
         if reached := [m for m in new if any(p.grad is not None for p in m.parameters())]:
             self._trained_from_outside.update(reached)
             self.join()
@@ -149,6 +151,9 @@ class Wiring:
         engine.note_gradients(untouched)
 
         job.loop.others.in_models = [p for module in self._models for p in module.parameters()]
+        job.loop.others.some_are_narrow = self._weights != "keep" and any(
+            map(_trains_in_16_bits, job.loop.others.in_models)
+        )
         job.loop.others.start_over()
         live = {*chain(*self._groups()), *job.loop.others.in_models}
         self._trained = {p for p in live if p.requires_grad or p in self._trained}
@@ -177,8 +182,7 @@ class Wiring:
 
     def _needs_upcast(self, module: nn.Module) -> bool:
         """A model that no optimizer trains, such as a teacher, stays as it was loaded."""
-        narrow = any(p.requires_grad and p.dtype in HALF_DTYPES for p in module.parameters())
-        if not narrow or self._weights != "fp32":
+        if self._weights != "fp32" or not any(map(_trains_in_16_bits, module.parameters())):
             return False
         owned = {self._successors.get(p, p) for p in chain(*self._groups())}
         return module in self._trained_from_outside or not owned.isdisjoint(module.parameters())
@@ -249,6 +253,10 @@ class Wiring:
 
     def _outline_of(self, module: nn.Module) -> Outline:
         return Outline([list(module.parameters())], [], self._several_ranks)
+
+
+def _trains_in_16_bits(parameter: Tensor) -> bool:
+    return parameter.requires_grad and parameter.dtype in HALF_DTYPES
 
 
 def _parts_of(module: nn.Module) -> tuple[list[nn.Module], list[str]]:

@@ -7,7 +7,7 @@ updates. Once that verdict is on the host, `_record` counts the update and moves
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -246,13 +246,15 @@ class Engine:
         before = [window.take_fingerprint() for window in windows] if several else []
         unused = {w: backward.without_gradients(w) for w in windows} if counts is False else {}
         alone = last and self._one_model and not backward.starts_another_backward(loss)
+        rounding = self._rounding("backward") if self.settings.bf16_weights else None
         with ExitStack() as stack:
             for reducer in self.reducers:
                 stack.enter_context(reducer.during_backward(last, alone))
             if counts is not True:
                 stack.enter_context(backward.dropping_gradients(counts, windows))
-            if self.settings.bf16_weights:
-                stack.enter_context(self._accumulating())
+            if rounding is not None:
+                slots = {w.hidden.get(p, p): None for w in windows for p in w.parameters()}
+                stack.enter_context(rounding.accumulating(slots))
             loss.backward(**options)
             if several:
                 pairs = zip(windows, before, strict=True)
@@ -261,13 +263,8 @@ class Engine:
                 backward.leave_without_gradients(window, parameters)
         return windows
 
-    def _accumulating(self) -> AbstractContextManager[None]:
-        slots = {w.hidden.get(p, p): None for w in self.windows for p in w.parameters()}
-        return self._rounding("backward").accumulating(slots)
-
     def _rounding(self, purpose: str) -> Rounding:
         """Its noise differs from backward to backward, and from rank to rank."""
-        assert self.updater.kernels is not None
         return Rounding(
             self.updater.kernels, purpose, self.backend.collectives.rank, self.backwards
         )

@@ -37,16 +37,19 @@ class Updater:
     def __init__(self, backend: Backend, numbers: Numbers, bf16_weights: bool) -> None:
         self._backend, self._numbers = backend, numbers
         self._fuses = optional(backend, "fused_optimizers") and not backend.lazy
-        self.kernels: Bf16Kernels | None = None
-        if bf16_weights:
-            self.kernels = optional(backend, "bf16_kernels")() or Bf16Kernels(lazy=backend.lazy)
+        self._bf16_weights = bf16_weights
+
+    @functools.cached_property
+    def kernels(self) -> Bf16Kernels:
+        """Asked for in a step, where all ranks are: the backend may have them agree."""
+        return optional(self._backend, "bf16_kernels")() or Bf16Kernels(lazy=self._backend.lazy)
 
     def route(self, window: Window) -> Route:
         optimizer, in_one_pass = window.optimizer, None
         groups = own = optimizer.param_groups
         # A hook or a wrapper may read the gradients, or change them after the route is chosen.
         stock = has_torchs_step(optimizer) and not bare_step.has_pre_hooks(optimizer)
-        if self.kernels and any(p.dtype is torch.bfloat16 for p in window.parameters()):
+        if self._bf16_weights and _has_bf16(window):
             if not (stock and one_pass.serves(optimizer) and bare_step.unwrapped(optimizer)):
                 return Route(window, op_by_op=True)
             trained = [[p for p in g["params"] if p.grad is not None] for g in groups]
@@ -71,7 +74,7 @@ class Updater:
 
     def step_with(self, window: Window, closure: Callable[[], Any]) -> Any:
         """For an optimizer that evaluates the loss itself."""
-        if self.kernels and any(p.dtype is torch.bfloat16 for p in window.parameters()):
+        if self._bf16_weights and _has_bf16(window):
             return self._op_by_op(window, closure)
         return window.optimizer.step(closure)
 
@@ -151,7 +154,6 @@ class Updater:
         return any_optimizer.step(window.optimizer, self._rounding(window, 0), *closure)
 
     def _rounding(self, window: Window, group: int) -> Rounding:
-        assert self.kernels is not None
         return Rounding(self.kernels, "update", window.updates, group)
 
     def _step_and_select(
@@ -178,6 +180,10 @@ class Updater:
             if held and not (able and group.get("fused") and held[0].is_cpu == on_cpu):
                 return False
         return True
+
+
+def _has_bf16(window: Window) -> bool:
+    return any(parameter.dtype is torch.bfloat16 for parameter in window.parameters())
 
 
 def has_torchs_step(optimizer: Optimizer) -> bool:
