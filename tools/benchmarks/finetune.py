@@ -13,7 +13,7 @@ import halfstep
 from halfstep._demo.text import read_text
 from halfstep._text import table
 
-NAME, STEPS, RATE, ROWS, TOKENS, MEASURE_EVERY = "distilbert/distilgpt2", 300, 2e-5, 2, 96, 25
+NAME, STEPS, RATE, ROWS, TOKENS, MEASURE_EVERY = "distilbert/distilgpt2", 300, 2e-5, 2, 64, 25
 RUNS = {
     "fp32 weights": ("fp32", torch.float32),
     'weights="bf16"': ("bf16", torch.bfloat16),
