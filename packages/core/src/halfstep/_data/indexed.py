@@ -33,6 +33,7 @@ class IndexedPass(Pass):
 
         def orders() -> Iterator[Any]:
             for round_, mine in dealt:
+                round_.samples = length_of(mine)
                 rounds.append(round_)
                 place = round_.position - sum(round_.present) + self.rank
                 yield self._order(mine, base + place) if loader.num_workers else mine

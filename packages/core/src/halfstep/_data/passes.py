@@ -25,6 +25,8 @@ class Round:
     last: bool = False
     bookmark: tuple[Any, States] | None = None
     """A stateful dataset's state and the private random numbers, just after this round."""
+    samples: int | None = None
+    """In this rank's batch, where its indices tell."""
 
 
 Dealt = Iterator[tuple[Round, Any]]

@@ -9,7 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep._tree import tensors_in
+from halfstep._protocols import Collectives
+from halfstep._ranks.exchange import by_rank, exchange
+from halfstep._tree import map_tensors, tensors_in
+
+Whole = Callable[[str, Any], bool]
+"""Given a list or tuple and its path, whether it is one leaf: a batch of objects."""
 
 
 class Layout(NamedTuple):
@@ -17,6 +22,7 @@ class Layout(NamedTuple):
 
     dtype: torch.dtype
     shape: tuple[int, ...]
+    requires_grad: bool = False
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')} of shape {self.shape}"
@@ -27,28 +33,34 @@ class Samples:
     """Python objects, one per sample, which are joined as the rows of a tensor are."""
 
     items: list[Any]
+    on_cpu: list[bool]
+    """For each tensor among them, where it was before it travelled."""
+
+    def back_on(self, device: torch.device) -> list[Any]:
+        places = ("cpu" if on_cpu else device for on_cpu in self.on_cpu)
+        return list(map_tensors(lambda tensor: tensor.to(next(places), copy=True), self.items))
 
 
-def is_samples(tree: Any) -> bool:
+def is_samples(name: str, tree: Any) -> bool:
     """A list with no tensor in it, or the tuple of strings that collating gives."""
     if type(tree) is tuple:
         return bool(tree) and all(isinstance(item, (str, bytes)) for item in tree)
     return isinstance(tree, list) and not tensors_in(tree)
 
 
-def named_leaves(tree: Any, whole: Callable[[Any], bool]) -> dict[str, Any]:
-    """The leaves by path. A container that is `whole` counts as one leaf."""
+def named_leaves(tree: Any, whole: Whole) -> dict[str, Any]:
+    """The leaves by path."""
     found: dict[str, Any] = {}
 
     def note(name: str, leaf: Any) -> Any:
-        found[name] = Samples(list(leaf)) if whole(leaf) else _plain(leaf)
+        found[name] = _plain(leaf)
         return leaf
 
     _map_named(note, tree, whole, "x")
     return found
 
 
-def with_leaves(tree: Any, whole: Callable[[Any], bool], leaves: Mapping[str, Any]) -> Any:
+def with_leaves(tree: Any, whole: Whole, leaves: Mapping[str, Any]) -> Any:
     """A copy of `tree` with the leaves of those names in place of its own."""
     return _map_named(lambda name, _: leaves[name], tree, whole, "x")
 
@@ -58,7 +70,7 @@ def outline(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         if type(leaf).__name__ == "DTensor" or leaf.layout != torch.strided:
             return "a sharded or sparse tensor"
-        return Layout(leaf.dtype, tuple(leaf.shape))
+        return Layout(leaf.dtype, tuple(leaf.shape), leaf.requires_grad and torch.is_grad_enabled())
     if leaf is None or isinstance(leaf, (numbers.Real, Samples)):
         return leaf
     return f"a {type(leaf).__name__}"
@@ -70,17 +82,38 @@ def kind(outlined: Any) -> str:
     return "a list of objects" if isinstance(outlined, Samples) else str(outlined)
 
 
+def compare(
+    collectives: Collectives, operation: str, leaves: Mapping[str, Any]
+) -> dict[str, list[Any]]:
+    """Every rank's outline of each leaf, in one order that all ranks share."""
+    mine = {name: outline(leaf) for name, leaf in leaves.items()}
+    ranks = exchange(collectives, operation, mine)
+    names = sorted(set().union(*ranks))
+    return {name: [rank.get(name, "nothing") for rank in ranks] for name in names}
+
+
+def require_alike(
+    operation: str, name: str, column: list[Any], kinds: set[str], fix: str = ""
+) -> None:
+    tensors = sum(isinstance(entry, Layout) for entry in column)
+    if len(kinds) > 1 or 0 < tensors < len(column):
+        found = by_rank([kind(entry) for entry in column])
+        raise ValueError(f"{operation} cannot join {name}, which is {found}.{fix}")
+    if isinstance(column[0], str):
+        raise TypeError(
+            f"{operation} cannot join {name}, which is {column[0]}. Use gather_objects for it."
+        )
+
+
 def _plain(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf.detach()
+    if isinstance(leaf, (list, tuple)):
+        return Samples(list(leaf), [tensor.is_cpu for tensor in tensors_in(leaf)])
     if type(leaf).__module__ == "numpy" and hasattr(leaf, "ndim") and leaf.dtype.kind in "biufc":
         return torch.from_numpy(leaf.copy()) if leaf.ndim else leaf.item()
     return leaf
 
 
-def _map_named(
-    function: Callable[[str, Any], Any], tree: Any, whole: Callable[[Any], bool], name: str
-) -> Any:
+def _map_named(function: Callable[[str, Any], Any], tree: Any, whole: Whole, name: str) -> Any:
     def visit(step: str, child: Any) -> Any:
         return _map_named(function, child, whole, name + step)
 
@@ -89,7 +122,7 @@ def _map_named(
         for key, child in tree.items():
             result[key] = visit(f"[{key!r}]", child)
         return result
-    if isinstance(tree, (list, tuple)) and not whole(tree):
+    if isinstance(tree, (list, tuple)) and not whole(name, tree):
         items = [visit(f"[{index}]", child) for index, child in enumerate(tree)]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):

@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep._checkpoint.job import Job
-from halfstep._data.metrics import gather_for_metrics
+from halfstep._data.metrics import Metrics
 from halfstep._loop import clips
 from halfstep._loop.adapter import Accumulate, LoopAdapter
 from halfstep._loop.in_backward import backward_and_update, updates_in_backward
 from halfstep._precision import parse_precision
 from halfstep._protocols import Backend, ReduceOp, Scaler, optional
 from halfstep._ranks import operations
+from halfstep._ranks.gather import Gather
 from halfstep._runtime.model import unwrap
 from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.prepare import ModelOptions, Preparer
@@ -96,6 +97,7 @@ class Runtime:
             upcast_outputs=upcast_outputs,
         )
         self._preparer = Preparer(self._job, options, guard_was_asked=bool(skip_nonfinite))
+        self._metrics = Metrics(self._backend.collectives, self.device)
         self._checkpoints: Checkpointer | None = None
         if self.is_main and (caveat := self._backend.caveat()):
             logging.getLogger("halfstep").warning(caveat)
@@ -264,9 +266,9 @@ class Runtime:
     def reduce(self, value: Any, op: ReduceOp = "mean") -> Any:
         return operations.reduce(self._backend.collectives, self.device, value, op)
 
-    def gather(self, value: Any) -> Any:
+    def gather(self, value: Any, *, pad: float | None = None) -> Any:
         """Concatenate the ranks' tensors, whose lengths may differ."""
-        return operations.gather(self._backend.collectives, self.device, value)
+        return Gather(self._backend.collectives, self.device, pad).run(value)
 
     def gather_objects(self, value: Any) -> list[Any]:
         return operations.gather_objects(self._backend.collectives, value)
@@ -274,10 +276,9 @@ class Runtime:
     def broadcast(self, value: Any, source: int = 0) -> Any:
         return operations.broadcast(self._backend.collectives, self.device, value, source)
 
-    def gather_for_metrics(self, value: Any) -> Any:
+    def gather_for_metrics(self, value: Any, *, pad: float | None = None) -> Any:
         """Like `gather`, without the repeats that even out a prepared loader's last round."""
-        collectives = self._backend.collectives
-        return gather_for_metrics(self._job.loaders, collectives, self.device, value)
+        return self._metrics.gather(self._job.loaders, value, pad)
 
     # Checkpoints
 
