@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -183,6 +184,15 @@ class LoopAdapter:
             if clip not in stepper.clips:
                 stepper.clips.append(clip)
         return clip.apply(self.engine)
+
+    def is_filler(self, features: Iterable[Tensor]) -> bool:
+        """Whether they come from a filler. Without a graph, the newest batch is theirs."""
+        if not torch.is_grad_enabled():
+            newest = max(self.batches.running, key=lambda each: each.drawn_at, default=None)
+            return newest is not None and newest.newest.filler
+        origin = self.batches.behind(features)
+        readings = [found for s in self.steppers if (found := s.follower.read(origin))]
+        return bool(readings) and all(reading.filler for reading in readings)
 
     def _read_batches(self, loss: Tensor) -> dict[Stepper, Reading]:
         origin, settings, readings = self.batches.behind([loss]), self.engine.settings, {}

@@ -30,6 +30,7 @@ from halfstep._runtime.prepare import ModelOptions, Preparer
 from halfstep._runtime.scaler import CurrentScaler
 from halfstep._runtime.weights import check_precision, parse_weights
 from halfstep._text import suggest
+from halfstep._tree import tensors_in
 from halfstep.backends._registry import get_backend, option_names, resolve
 from halfstep.backends._shard_options import parse_shard
 
@@ -266,9 +267,19 @@ class Runtime:
     def reduce(self, value: Any, op: ReduceOp = "mean") -> Any:
         return operations.reduce(self._backend.collectives, self.device, value, op)
 
-    def gather(self, value: Any, *, pad: float | None = None) -> Any:
-        """Concatenate the ranks' tensors, whose lengths may differ."""
-        return Gather(self._backend.collectives, self.device, pad).run(value)
+    def gather(self, value: Any, *, grad: bool | None = None, pad: float | None = None) -> Any:
+        """Concatenate the ranks' tensors, whose lengths may differ.
+
+        With `grad=True`, gradients flow back to every rank's part. `pad` is the value that fills
+        up the other dimensions to a common shape.
+        """
+        gathers = self._loop.engine.gathers
+        if grad:
+            return gathers.gather(value, pad, self._loop.is_filler(tensors_in(value)))
+        gathered = Gather(self._backend.collectives, self.device, pad).run(value)
+        if grad is None:
+            gathers.warn_of_lost_gradient(value)
+        return gathered
 
     def gather_objects(self, value: Any) -> list[Any]:
         return operations.gather_objects(self._backend.collectives, value)

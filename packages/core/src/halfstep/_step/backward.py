@@ -17,7 +17,10 @@ def nodes_behind(
     tensors: Iterable[Tensor], stop: Callable[[Any], bool] = lambda node: False
 ) -> Iterator[Any]:
     """The autograd nodes that led to the tensors, as far as those at which to `stop`."""
-    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    return _nodes_from([tensor.grad_fn for tensor in tensors], stop)
+
+
+def _nodes_from(waiting: list[Any], stop: Callable[[Any], bool]) -> Iterator[Any]:
     seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:
@@ -29,19 +32,39 @@ def nodes_behind(
 
 def starts_another_backward(loss: Tensor) -> bool:
     """Reentrant checkpointing does, and can then finish one parameter's gradient twice."""
-    return any("Checkpoint" in type(node).__name__ for node in nodes_behind([loss]))
+    return any(map(_is_checkpoint, nodes_behind([loss])))
+
+
+def _is_checkpoint(node: Any) -> bool:
+    return "Checkpoint" in type(node).__name__
 
 
 @contextmanager
 def dropping_gradients(counts: Truth, windows: Sequence[Window]) -> Iterator[None]:
     """Drop a backward's gradients unless it `counts`: a factor of 0 does not cancel a NaN."""
-    hook: Any = (
-        functools.partial(_select, counts) if isinstance(counts, Tensor) else torch.zeros_like
-    )
+    hook: Any = functools.partial(_select, counts)
     with ExitStack() as stack:
         for slot in {slot: None for window in windows for slot in window.slots()}:
             if getattr(slot, "requires_grad", True):
                 stack.callback(slot.register_hook(hook).remove)
+        yield
+
+
+@contextmanager
+def dropping_own_gradients(counts: Truth, loss: Tensor, gathers: Sequence[Any]) -> Iterator[None]:
+    """Like `dropping_gradients`, but let through what other ranks' losses send to the gathers."""
+    shared = set(_nodes_from(list(gathers), lambda node: False))
+
+    def is_exit(node: Any) -> bool:
+        return node in shared or not node.next_functions or _is_checkpoint(node)
+
+    def hook(gradients: Sequence[Tensor | None], _: Any) -> tuple[Tensor | None, ...]:
+        return tuple(_select(counts, gradient) for gradient in gradients)
+
+    with ExitStack() as stack:
+        for node in set(nodes_behind([loss], stop=shared.__contains__)) - shared:
+            if any(earlier is not None and is_exit(earlier) for earlier, _ in node.next_functions):
+                stack.callback(node.register_hook(hook).remove)
         yield
 
 
@@ -63,9 +86,12 @@ def leave_without_gradients(window: Window, parameters: list[Tensor]) -> None:
         optional(reducer, "placeholders")().update(reducer.hidden_slots().keys() & parameters)
 
 
-def _select(counts: Tensor, gradient: Tensor | None) -> Tensor | None:
+def _select(counts: Truth, gradient: Tensor | None) -> Tensor | None:
     if gradient is None:
         return None
+    if not isinstance(counts, Tensor):
+        return gradient if counts else torch.zeros_like(gradient)
+    counts = counts.to(gradient.device)
     if gradient.is_sparse:
         gradient = gradient.clone()
         gradient._values().masked_fill_(~counts, 0.0)

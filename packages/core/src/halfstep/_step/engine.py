@@ -19,6 +19,7 @@ from halfstep._divergence.watch import Watch
 from halfstep._gradients import Gradients, Number, norm
 from halfstep._protocols import Backend, Reducer, Scaler, optional
 from halfstep._step import backward
+from halfstep._step.gathers import Gathers
 from halfstep._step.numbers import Numbers, Truth, is_known, nonzero, where
 from halfstep._step.statistics import Statistics
 from halfstep._step.units import Units
@@ -46,6 +47,7 @@ class Engine:
         self.reducers: list[Reducer] = []
         self.numbers = Numbers(backend, settings.guard)
         self.units = Units(self.numbers, backend.collectives, scaler, self.windows)
+        self.gathers = Gathers(backend.collectives, backend.device)
         self.statistics = Statistics()
         self.watch = Watch(backend)
         self.updater = Updater(backend, self.numbers, settings.bf16_weights)
@@ -71,6 +73,7 @@ class Engine:
         """
         windows, settings = self.windows, self.settings
         self._need_the_scale()
+        loss, gathers = self.gathers.behind(loss) if self.gathers.in_use else (loss, ())
         for window in windows:
             if window.unscaled is not None:
                 self._scale_again(window, window.unscaled)
@@ -80,13 +83,13 @@ class Engine:
         last = last and bool(self.reducers) and all(w.set_aside is None for w in windows)
         tally = self.tally(loss, weight, options.get("gradient"))
         if settings.weighted:
-            self.units.follow(weight, settings.size, last)
+            self.units.follow(weight, settings.size, shared=last or bool(gathers))
         plain = self.plain
         factor = tally.share if plain else self.units.loss_factor(tally.share, settings.size)
         scaled = self.numbers.times(loss, factor)
 
         with self._during_backward():
-            reached = self._backward(scaled, weight, last, options)
+            reached = self._backward(scaled, weight, last, gathers, options)
         self.backwards += 1
         for window in windows:
             if not window.reached:
@@ -231,7 +234,12 @@ class Engine:
         return Tally(1, weight, share, self.numbers.weighed(value, weight))
 
     def _backward(
-        self, loss: Tensor, weight: Number, last: bool, options: Mapping[str, Any]
+        self,
+        loss: Tensor,
+        weight: Number,
+        last: bool,
+        gathers: Sequence[Any],
+        options: Mapping[str, Any],
     ) -> list[Window]:
         windows, several = self.windows, len(self.windows) > 1
         # If this weight alone decides on the update, a skip drops the gradients for free.
@@ -244,13 +252,19 @@ class Engine:
             loss.backward(**options)
             return windows
         before = [window.take_fingerprint() for window in windows] if several else []
-        unused = {w: backward.without_gradients(w) for w in windows} if counts is False else {}
-        alone = last and self._one_model and not backward.starts_another_backward(loss)
+        adds_nothing = counts is False and not gathers
+        unused = {w: backward.without_gradients(w) for w in windows} if adds_nothing else {}
+        # A reduction could start before a gather's backward on one rank, and after it on another.
+        alone = last and self._one_model and not (gathers or backward.starts_another_backward(loss))
         rounding = self._rounding("backward") if self.settings.bf16_weights else None
         with ExitStack() as stack:
             for reducer in self.reducers:
                 stack.enter_context(reducer.during_backward(last, alone))
-            if counts is not True:
+            if self.gathers.in_use:
+                stack.enter_context(self.gathers.during_backward())
+            if counts is not True and gathers:
+                stack.enter_context(backward.dropping_own_gradients(counts, loss, gathers))
+            elif counts is not True:
                 stack.enter_context(backward.dropping_gradients(counts, windows))
             if rounding is not None:
                 slots = {w.hidden.get(p, p): None for w in windows for p in w.parameters()}

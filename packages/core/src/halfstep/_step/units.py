@@ -26,8 +26,8 @@ class Units:
         self.idle: set[Window] = set()
         self.overflowed: bool | None = None
 
-    def follow(self, weight: Number, size: int, last: bool) -> None:
-        """Make room for a backward's weight. The `last` one of a window may communicate."""
+    def follow(self, weight: Number, size: int, shared: bool) -> None:
+        """Make room for a backward's weight. It is `shared` if ranks add up gradients in it."""
         several = self._ranks.world_size > 1
         # Without scaling there is range to spare, so the unit moves only where that is free.
         if not self.scaling and (several or not self._numbers.is_free(weight)):
@@ -36,8 +36,8 @@ class Units:
         unit = self.unit if holding else 0.0
         unit = where(weight > unit * size, weight, unit)
         if several:
-            self.unit_is_shared = last
-            if last:
+            self.unit_is_shared = shared
+            if shared:
                 unit = self._ranks.all_reduce(self._numbers.tensor(unit), "max")
         if holding and unit is not self.unit:
             self._convert_held(nonzero(self.unit) / nonzero(unit))
@@ -45,7 +45,7 @@ class Units:
 
     def share(self, size: int) -> None:
         if not self.unit_is_shared:
-            self.follow(0.0, size, last=True)
+            self.follow(0.0, size, shared=True)
 
     def loss_factor(self, share: Number, size: int) -> Number:
         return self._scaler.get_scale() * share / (nonzero(self.unit) * size)
