@@ -35,6 +35,15 @@ def test_the_demo_trains():
     assert after < before - 1.5
 
 
+def test_two_launched_processes_gather_inside_a_loss():
+    script = (
+        "import functools, gather_ranks, halfstep;"
+        "run = functools.partial(gather_ranks.random_programs, precision='fp32', shard=False);"
+        "print(halfstep.launch(run, 2, args=(2, [7], 'xla'), start_method='spawn'))"
+    )
+    assert python("-c", script).splitlines()[-1] == "[None, None]"
+
+
 def test_two_launched_processes_conform():
     script = (
         "import functools, json, halfstep, halfstep.testing as t;"
