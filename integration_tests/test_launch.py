@@ -89,12 +89,26 @@ def test_the_first_error_is_raised_with_its_rank_and_source_line():
     ("how", "message"),
     [
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "Rank 1 was killed by SIGKILL"),
+        (lambda: os.kill(os.getpid(), signal.SIGTERM), "Rank 1 was killed by SIGTERM"),
+        (lambda: signal.raise_signal(signal.SIGINT), "Rank 1 was killed by SIGINT"),
+        (lambda: os._exit(0), "Rank 1 exited with 0"),
         (lambda: sys.exit(3), r"(?s)Rank 1 failed first.*SystemExit: 3"),
     ],
 )
 def test_a_rank_that_dies_is_blamed_rather_than_those_that_lost_it(how, message):
     with pytest.raises(halfstep.HalfstepError, match=message):
         halfstep.launch(fail_on_rank_one, 2, [how])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, getattr(signal, "SIGRTMIN", signal.SIGHUP) + 1])
+def test_a_killed_rank_is_told_from_those_that_were_stopped_after_it(number):
+    def work():
+        if os.environ["RANK"] == "1":
+            os.kill(os.getpid(), number)
+        time.sleep(3600)
+
+    with pytest.raises(halfstep.HalfstepError, match=r"Rank 1 was killed by (SIG|signal \d)"):
+        halfstep.launch(work, 2)
 
 
 def test_a_rank_that_ends_early_leaves_an_error_that_names_the_operation():
@@ -183,7 +197,7 @@ rt.barrier()
 if rt.rank == 1 and "--raise" in sys.argv:
     raise KeyError("the first error")
 if rt.rank == 1 and "--kill" in sys.argv:
-    os.kill(os.getpid(), 9)
+    os.kill(os.getpid(), int(sys.argv[-1]))
 rt.barrier()
 """)
     return tmp_path / "train.py"
@@ -199,11 +213,12 @@ def test_run_passes_arguments_on_and_ends_with_the_first_error(script, no_thread
 
 
 @pytest.mark.slow
-def test_run_names_a_killed_rank_of_a_module(script):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_run_names_a_killed_rank_of_a_module(script, number):
     command = ["halfstep", "run", "--nproc", 3, "--backend", "cpu-bf16", "-m", "train", "--kill"]
-    code, _, err = finish(start(*command, cwd=script.parent))
-    assert code == 128 + signal.SIGKILL
-    assert err.endswith("halfstep run: rank 1 was killed by SIGKILL.\n")
+    code, _, err = finish(start(*command, number.value, cwd=script.parent))
+    assert code == 128 + number
+    assert err.endswith(f"halfstep run: rank 1 was killed by {number.name}.\n")
 
 
 @pytest.mark.slow

@@ -2,13 +2,14 @@
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from halfstep._ranks import script_runner
-from halfstep._ranks.reports import read_reports
+from halfstep._ranks.reports import how_it_ended, read_reports, silent_culprit
 from halfstep._ranks.threads import THREAD_VARIABLES, core_share
 from halfstep._text import printable
 
@@ -74,17 +75,16 @@ def _on_one_host(args: argparse.Namespace) -> bool:
 
 def _show_first_failure(folder: Path, failures: dict[int, Any]) -> int:
     reports = read_reports(folder)
-    reported = {report.rank for report in reports}
-    silent = sorted(
-        (failure.signal_name() == "SIGTERM", failure.timestamp, rank)
-        for rank, failure in failures.items()
-        if rank not in reported
-    )
-    if not reports or (reports[0].secondary and silent and not silent[0][0]):
-        rank = silent[0][2]
+    # torchrun lists the ranks as it found them dead, and last those that it stopped itself.
+    stopping = (-signal.SIGTERM, -signal.SIGKILL)
+    ended = [
+        rank
+        for order, (rank, failure) in enumerate(failures.items())
+        if not order or failure.exitcode not in stopping
+    ]
+    if (rank := silent_culprit(reports, ended)) is not None:
         code = failures[rank].exitcode
-        how = f"was killed by {failures[rank].signal_name()}" if code < 0 else f"exited with {code}"
-        print(f"halfstep run: rank {rank} {how}.", file=sys.stderr)
+        print(f"halfstep run: rank {rank} {how_it_ended(code)}.", file=sys.stderr)
         return 128 - code if code < 0 else code
     first = reports[0]
     verdict = "waited in vain for another rank" if first.secondary else "failed first"

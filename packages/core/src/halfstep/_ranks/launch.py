@@ -11,8 +11,10 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 import types
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing import connection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
@@ -21,7 +23,7 @@ import torch.distributed as dist
 
 from halfstep._errors import HalfstepError
 from halfstep._ranks import group
-from halfstep._ranks.reports import read_reports, write_report
+from halfstep._ranks.reports import how_it_ended, read_reports, silent_culprit, write_report
 from halfstep._ranks.threads import THREAD_VARIABLES, core_share
 from halfstep._tree import map_tensors
 
@@ -128,35 +130,47 @@ def _thread_count(nprocs: int) -> int:
 
 
 def _supervise(job: _Job, nprocs: int, start_method: str) -> None:
-    from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
-
     with _main_module_hidden():
         ranks = torch.multiprocessing.start_processes(
             _run_rank, (job,), nprocs, join=False, start_method=start_method
-        )
+        ).processes
     try:
-        with contextlib.suppress(ProcessExitedException, ProcessRaisedException):
-            while not ranks.join(grace_period=_GRACE_SECONDS):
-                pass
+        while (running := _running(ranks)) and not _failed(ranks):
+            connection.wait(running)
+        failed = _failed(ranks)
+        _give_time(ranks)
+        failed |= _failed(ranks)  # before any signal of ours, so these have failed by themselves
+        for process in ranks:
+            process.terminate()
+        _give_time(ranks)
     finally:
-        for process in ranks.processes:
+        for process in ranks:
             process.kill()
             process.join()
-    codes = [process.exitcode for process in ranks.processes]
-    if any(codes) or len(list(job.folder.glob("*.result"))) < nprocs:
-        _raise_first_failure(job.folder, codes)
+    unfinished = [rank for rank in range(nprocs) if not (job.folder / f"{rank}.result").exists()]
+    failed |= {rank: 0 for rank in unfinished if ranks[rank].exitcode == 0}
+    if failed:
+        _raise_first_failure(job.folder, failed)
 
 
-def _raise_first_failure(folder: Path, codes: list[int]) -> NoReturn:
+def _running(ranks: list[Any]) -> list[int]:
+    return [process.sentinel for process in ranks if process.exitcode is None]
+
+
+def _failed(ranks: list[Any]) -> dict[int, int]:
+    return {rank: process.exitcode for rank, process in enumerate(ranks) if process.exitcode}
+
+
+def _give_time(ranks: list[Any]) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for process in ranks:
+        process.join(max(0, deadline - time.monotonic()))
+
+
+def _raise_first_failure(folder: Path, codes: dict[int, int]) -> NoReturn:
     reports = read_reports(folder)
-    silent = [rank for rank in range(len(codes)) if not any(folder.glob(f"{rank}.re*"))]
-    # SIGTERM is how the other ranks were stopped, so it is the last thing to blame.
-    died = [rank for rank in silent if codes[rank] != -signal.SIGTERM]
-    if not reports or (reports[0].secondary and died):
-        rank = (died or silent or [codes.index(max(codes, key=abs))])[0]
-        code = codes[rank]
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        raise HalfstepError(f"Rank {rank} {how} before it had finished.")
+    if (rank := silent_culprit(reports, codes)) is not None:
+        raise HalfstepError(f"Rank {rank} {how_it_ended(codes[rank])} before it had finished.")
     first = reports[0]
     origin = HalfstepError(f"Rank {first.rank} failed first.\n\n{first.traceback}")
     try:
@@ -174,6 +188,10 @@ def _run_rank(rank: int, job: _Job) -> None:
         result = pickle.loads((job.folder / "call").read_bytes())()
         result = map_tensors(lambda tensor: tensor.detach().cpu(), result)
         (job.folder / f"{rank}.result").write_bytes(dumps(result))
+    except KeyboardInterrupt:  # Die of the signal, as a script would, so that it is named.
+        sys.stdout.flush()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
     except BaseException as error:
         pickled = b""
         # A rank's SystemExit must not end the caller.

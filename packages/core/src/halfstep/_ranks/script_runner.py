@@ -7,7 +7,10 @@ environment before torch is imported.
 import os
 import runpy
 import sys
+import time
 from pathlib import Path
+
+_LINGER_SECONDS = 1
 
 
 def main() -> None:
@@ -26,7 +29,9 @@ def main() -> None:
         frame = error.__traceback__
         while frame and frame.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
             frame = frame.tb_next
-        write_report(Path(folder), int(os.environ["RANK"]), error.with_traceback(frame))
+        report = write_report(Path(folder), int(os.environ["RANK"]), error.with_traceback(frame))
+        if report.secondary:  # Let the launcher first find the rank that this one has lost.
+            time.sleep(_LINGER_SECONDS)
         raise
 
 
