@@ -25,6 +25,19 @@ def overflowing():
 
 def wrong():
     return 3
+
+def raising():
+    raise RuntimeError("no data\\nat all")
+
+def needy(size):
+    pass
+
+def losing(loss):
+    return lambda: (torch.nn.Linear(2, 2), lambda model: loss(model(torch.ones(3, 2))))
+
+number, pair = losing(lambda y: y.sum().item()), losing(lambda y: (y.sum(), y))
+rows, whole = losing(lambda y: y), losing(lambda y: y.argmax())
+misshapen, detached = losing(lambda y: y @ y), losing(lambda y: y.sum().detach())
 """
 
 
@@ -56,6 +69,22 @@ def test_the_demo_learns_a_short_text_in_any_encoding(encoding, tmp_path, capsys
         (["bench", "absent:factory"], "Cannot import"),
         (["bench", "factories.py:wrong"], "returned int"),
         (["bench", "factories"], "module:factory"),
+        (["bench", "factories.py:detached"], "no gradient"),
+        *(
+            ([command, target], cause)
+            for command in ("audit", "bench")
+            for target, cause in [
+                ("absent.py:factory", "No such file"),
+                ("broken.py:factory", "SyntaxError"),
+                ("factories.py:raising", "factories.py:16 with RuntimeError: no data at all"),
+                ("factories.py:needy", "'size'"),
+                ("factories.py:number", "float tensor, not float"),
+                ("factories.py:pair", "float tensor, not tuple"),
+                ("factories.py:whole", "float tensor, not torch.int64"),
+                ("factories.py:rows", "Use .mean()"),
+                ("factories.py:misshapen", "cannot be multiplied"),
+            ]
+        ),
     ],
 )
 def test_bad_input_gets_one_line(arguments, cause, folder, capsys):
@@ -67,6 +96,7 @@ def test_bad_input_gets_one_line(arguments, cause, folder, capsys):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     (tmp_path / "empty").touch()
+    (tmp_path / "broken.py").write_text("def factory(:")
     (tmp_path / "factories.py").write_text(FACTORY)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

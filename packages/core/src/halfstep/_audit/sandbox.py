@@ -122,14 +122,7 @@ class Sandbox:
     def _forward(self, exact: bool) -> Tensor:
         dtype = AUTOCAST_DTYPES[self.precision]
         with torch.autocast(self.device.type, dtype, enabled=not exact, cache_enabled=False):
-            loss = self._run(self.model)
-        if not (isinstance(loss, Tensor) and loss.is_floating_point()):
-            found = loss.dtype if isinstance(loss, Tensor) else type(loss).__name__
-            raise TypeError(f"run(model) must return the loss as a float tensor, not {found}.")
-        if loss.numel() != 1:
-            shape = tuple(loss.shape)
-            raise ValueError(f"run(model) must return one number, not shape {shape}. Use .mean().")
-        return loss
+            return require_loss(self._run(self.model))
 
     @contextlib.contextmanager
     def _stand_ins(self, exact: bool) -> Iterator[dict[int, Tensor]]:
@@ -191,6 +184,16 @@ class Sandbox:
                     "run(model) gave the model a different batch this time. The audit calls it "
                     "several times, so fetch one batch beforehand and use that."
                 )
+
+
+def require_loss(loss: object) -> Tensor:
+    if not (isinstance(loss, Tensor) and loss.is_floating_point()):
+        found = loss.dtype if isinstance(loss, Tensor) else type(loss).__name__
+        raise TypeError(f"run(model) must return the loss as a float tensor, not {found}.")
+    if loss.numel() != 1:
+        shape = tuple(loss.shape)
+        raise ValueError(f"run(model) must return one number, not shape {shape}. Use .mean().")
+    return loss
 
 
 def _backward(loss: Tensor, own: Collection[Tensor]) -> None:

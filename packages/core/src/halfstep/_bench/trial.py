@@ -57,9 +57,14 @@ class Trial:
 
     def _loss(self) -> Tensor:
         with self.rt.autocast():  # for a `run` that calls parts of the model
-            return self._run(self.model)
+            loss = self._run(self.model)
+        if not loss.requires_grad:
+            raise ValueError("The loss has no gradient. run(model) must not detach it.")
+        return loss
 
 
 def flat_gradient(model: nn.Module) -> Tensor:
     gradients = [p.grad for _, p in sorted(model.named_parameters()) if p.grad is not None]
+    if not gradients:
+        raise ValueError("No weight got a gradient. run(model) must use the model it is given.")
     return torch.cat([gradient.to_dense().flatten().cpu().float() for gradient in gradients])

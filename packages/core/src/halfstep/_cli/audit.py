@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from halfstep._audit import audit
-from halfstep._cli.factory import load
+from halfstep._cli.factory import loaded
 from halfstep._precision import parse_precision
 from halfstep._text import printable
 
@@ -31,8 +31,8 @@ def run(args: argparse.Namespace) -> int:
     for path in (args.html, args.json):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"Cannot write {path}. Name a file in a folder that exists.")
-    model, batch = load(args.factory)
-    report = audit(model, batch, precision, tolerance=args.tolerance)
+    with loaded(args.factory) as (model, batch):
+        report = audit(model, batch, precision, tolerance=args.tolerance)
     print(report.table() if args.all else report)
     for path, write in (args.html, report.to_html), (args.json, report.to_json):
         if path:

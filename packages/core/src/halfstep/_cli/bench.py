@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from contextlib import nullcontext
 from typing import Any
 
 from halfstep._bench.timing import interleave
@@ -36,8 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.rounds < 2:
         raise ValueError("--rounds must be at least 2, to show a spread.")
-    model, run_model = factory.load(args.factory) if args.factory else workload()
     first = make_backend(args.backend, args.option, toy=not args.factory)
+    with factory.loaded(args.factory) if args.factory else nullcontext(workload()) as chosen:
+        report = _measure(args, first, chosen)
+    print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    return 0
+
+
+def _measure(args: argparse.Namespace, first: Backend, chosen: factory.Workload) -> dict[str, Any]:
+    model, run_model = chosen
     served = optional(first, "precisions") or (first.precision,)
     trials, gradients, left_out = {}, {}, {}
     settings = {precision: (precision, "fp32") for precision in ("fp32", *served)}
@@ -79,15 +87,13 @@ def run(args: argparse.Namespace) -> int:
         for label, trial in trials.items()
     ]
     # Programs that read the JSON find one row for each precision in the first list.
-    report = {
+    return {
         "backend": first.name,
         "precisions": [row for row in rows if row["weights"] == "fp32"],
         "bf16_weights": [row for row in rows if row["weights"] == "bf16"],
         "left_out": left_out,
         **recommend(rows),
     }
-    print(json.dumps(report, indent=2) if args.json else _as_text(report))
-    return 0
 
 
 def recommend(rows: list[dict[str, Any]]) -> dict[str, str]:
