@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from halfstep._protocols import Collectives
+from halfstep._ranks import calls
 from halfstep._ranks.faults import PeerError
 from halfstep._tree import map_tensors
 
@@ -15,6 +16,8 @@ from halfstep._tree import map_tensors
 PORTABLE = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
 _FIRST_ROUND = 512
 """Bytes. Most messages fit, with their length, and so need a single collective."""
+_MARK = b"halfstep"
+"""Opens each message, so that another collective's data is not taken for a length."""
 
 
 def exchange(collectives: Collectives, operation: str, x: Any) -> list[Any]:
@@ -29,7 +32,8 @@ def exchange(collectives: Collectives, operation: str, x: Any) -> list[Any]:
     except Exception as error:
         message = pickle.dumps((operation, f"{type(error).__name__}: {error}", None))
     try:
-        received = _gather_bytes(collectives, message)
+        with calls.known_as(operation):
+            received = _gather_bytes(collectives, message)
     except PeerError as error:
         raise PeerError(str(error).replace("all_gather", operation)) from error.__cause__
     operations, failures, values = zip(*map(pickle.loads, received), strict=True)
@@ -66,10 +70,13 @@ def _gather_bytes(collectives: Collectives, message: bytes) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
         return [row.tobytes() for row in collectives.all_gather(mine).numpy()]
 
-    framed = len(message).to_bytes(8, "little") + message
+    start = len(_MARK) + 8
+    framed = _MARK + len(message).to_bytes(8, "little") + message
     rows = gather_padded(framed[:_FIRST_ROUND], _FIRST_ROUND)
-    ends = [8 + int.from_bytes(row[:8], "little") for row in rows]
+    if strangers := [str(rank) for rank, row in enumerate(rows) if not row.startswith(_MARK)]:
+        raise calls.different_calls(f"rank {', '.join(strangers)} sent another collective's data")
+    ends = [start + int.from_bytes(row[len(_MARK) : start], "little") for row in rows]
     if max(ends) > _FIRST_ROUND:
         # Few distinct sizes, as a lazy device may compile a graph for each.
         rows = gather_padded(framed, 1 << (max(ends) - 1).bit_length())
-    return [row[8:end] for row, end in zip(rows, ends, strict=True)]
+    return [row[start:end] for row, end in zip(rows, ends, strict=True)]

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from halfstep._errors import HalfstepError
+from halfstep._ranks import calls
 from halfstep._ranks.faults import explain, waiting
 
 _JOB_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -49,6 +50,7 @@ def release(holder: object) -> None:
 
 def close() -> None:
     if exists() and dist.group.WORLD in _holders:
+        calls.stop_checking()
         dist.destroy_process_group()
     _holders.clear()
 

@@ -12,7 +12,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial
 
 from halfstep._protocols import Collectives, GradientSlot
+from halfstep._ranks import calls
 from halfstep._ranks.faults import waiting
+from halfstep.backends._fsdp_calls import CheckedCalls
 from halfstep.backends._fsdp_removal import Traces, shards_hidden
 from halfstep.backends._fsdp_units import choose_units, has_forward
 from halfstep.backends._reducers import beside_the_model, copy_from_main, sparse_weights
@@ -101,6 +103,7 @@ class ShardReducer:
         with shards_hidden(module):
             for unit, cast in units.items():
                 self._shard(unit, cast, set(replicated))
+        self._calls = CheckedCalls(module, units, self._device, self._timeout)
         records = [record for unit in units for record in _gather_once(unit)]
         self._traces.finish()
         self._units = list(units)
@@ -144,6 +147,7 @@ class ShardReducer:
         self._owed, self._overlapped = True, last
         self._module.set_requires_gradient_sync(last)
         with ExitStack() as stack, waiting("the sharded backward", self._timeout):
+            stack.enter_context(self._calls.during_backward(last))
             stack.enter_context(self._replicated.during_backward(last, alone))
             blanks = {}
             for parameter, slot in self._slots.items() if last else ():
@@ -208,6 +212,7 @@ class ShardReducer:
         if local is None:
             local = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self._device)
         share = local.to(parameter.dtype) / self._collectives.world_size
+        calls.check("the reduction of gradients", share, self._timeout)
         with waiting("the reduction of gradients", self._timeout):
             total = DTensor.from_local(share, parameter.device_mesh, [Partial()])
             mean = total.redistribute(placements=parameter.placements)

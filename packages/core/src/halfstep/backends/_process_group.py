@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfstep._errors import HalfstepError
 from halfstep._protocols import ReduceOp
-from halfstep._ranks import group
+from halfstep._ranks import calls, group
 from halfstep._ranks.faults import waiting
 from halfstep._ranks.threads import take_core_share
 
@@ -54,7 +54,7 @@ class ProcessGroupCollectives:
             self.device, dtype, copy=True, memory_format=torch.contiguous_format
         )
         if self._joined:
-            with self._waiting("all_reduce"):
+            with self._waiting("all_reduce", result, op):
                 dist.all_reduce(result, getattr(dist.ReduceOp, _OPS[op]))
         if op == "mean":
             result = result / self.world_size
@@ -66,7 +66,7 @@ class ProcessGroupCollectives:
             return tensor.detach().unsqueeze(0).clone()
         mine = self._outgoing(tensor)
         result = mine.new_empty(self.world_size, len(mine))
-        with self._waiting("all_gather"):
+        with self._waiting("all_gather", mine):
             dist.all_gather(list(result), mine)
         return _incoming(result, tensor, (self.world_size, *tensor.shape))
 
@@ -76,7 +76,7 @@ class ProcessGroupCollectives:
         if not self._joined:
             return tensor.detach().clone()
         result = self._outgoing(tensor)
-        with self._waiting("broadcast"):
+        with self._waiting("broadcast", result, f"source={source}"):
             dist.broadcast(result, source)
         return _incoming(result, tensor, tensor.shape)
 
@@ -100,9 +100,10 @@ class ProcessGroupCollectives:
         self.world_size = dist.get_world_size() if self._joined else 1
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank)) if self._joined else 0
 
-    def _waiting(self, operation: str) -> Any:
+    def _waiting(self, operation: str, load: Tensor | None = None, option: str = "") -> Any:
         if not dist.is_initialized():
             raise HalfstepError(f"Cannot run {operation}: the process group has been closed.")
+        calls.check(f"{operation}({option})" if option else operation, load, self.timeout)
         return waiting(operation, self.timeout)
 
     def _outgoing(self, tensor: Tensor) -> Tensor:
