@@ -165,3 +165,12 @@ def test_export_refuses_a_wrapped_weight(tmp_path):
     job = Job()
     with pytest.raises(CheckpointError, match="frozen: a Scaled would need pickle"):
         job.rt.export(job.model, tmp_path / "model.safetensors")
+
+
+def test_wrappers_that_share_a_part_share_it_again(tmp_path):
+    codes = torch.arange(6)
+    first, second = (Scaled(codes, torch.tensor(scale)) for scale in (1.0, 2.0))
+    rt = halfstep.Runtime("cpu-bf16")
+    loaded = rt.load(rt.save(tmp_path, extra=[first, second, first]))
+    assert loaded[0] is loaded[2] and loaded[0].codes is loaded[1].codes
+    assert_same(parts(loaded[1]), parts(second))

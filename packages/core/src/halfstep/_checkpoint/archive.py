@@ -22,7 +22,7 @@ from halfstep._checkpoint.subclasses import (
     flatten,
     is_wrapper,
 )
-from halfstep._checkpoint.tensor_files import Stored, TensorFile, serialize
+from halfstep._checkpoint.tensor_files import MAX_DIMENSIONS, Stored, TensorFile, serialize
 from halfstep._errors import CheckpointError
 
 
@@ -129,6 +129,8 @@ def unstorable(tensor: Tensor) -> str | None:
         return "it is on the meta device, and has no values"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return "it is not a dense tensor. Convert it to one"
+    if tensor.ndim > MAX_DIMENSIONS:
+        return f"it has more than {MAX_DIMENSIONS} dimensions. Flatten some"
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return f"a {type(tensor).__name__} would need pickle. Convert it to a plain tensor"
     return None
@@ -141,6 +143,7 @@ class Archive:
         self.folder = folder
         self.world_size, self._version = manifest.world_size, manifest.version
         self._sections: dict[tuple[int, str], dict[str, Any]] = {}
+        self._fetched: dict[tuple[int | None, str], tuple[dict[str, Any], Stored]] = {}
         self._tensor_file = functools.cache(lambda rank: TensorFile(folder / files_of(rank)[1]))
 
     def shared(self) -> dict[str, Any]:
@@ -154,19 +157,34 @@ class Archive:
             path = self.folder / files_of(rank)[0]
             document = files.parse_object(files.read_limited(path, files.MAX_STATE_BYTES), path)
             try:
-                section = values.decode(document[name], functools.partial(self._fetch, rank))
+                fetch = functools.partial(self._fetch, rank, name != "shards")
+                section = values.decode(document[name], fetch)
+                if not isinstance(section, dict):
+                    raise TypeError(f"{name} is no object")
                 if name == "local" and self._version == 1:
                     section = migration.from_version_1(section, self.world_size)
-                self._sections[rank, name] = dict(section)
+                self._sections[rank, name] = section
             except files.DamagedError:
                 raise
             except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
                 raise files.damaged(path, f"it breaks the format ({error!r})") from error
         return self._sections[rank, name]
 
-    def _fetch(self, rank: int, node: dict[str, Any]) -> Stored:
+    def _fetch(self, rank: int, may_split: bool, node: dict[str, Any]) -> Stored:
+        """All nodes of one name give one object, so that its bytes need be read only once."""
+        if node["split"] and not may_split:
+            raise ValueError(f"the shard {node['name']} is split again")
+        key = None if node["split"] else rank, node["name"]
+        if key not in self._fetched:
+            self._fetched[key] = node, self._open(rank, node)
+        first, stored = self._fetched[key]
+        if node != first:
+            raise ValueError(f"different tensors are named {node['name']}")
+        return stored
+
+    def _open(self, rank: int, node: dict[str, Any]) -> Stored:
         if node["$"] == "subclass":
-            return StoredSubclass(node, functools.partial(self._fetch, rank))
+            return StoredSubclass(node, functools.partial(self._fetch, rank, False))
         writers = range(self.world_size) if node["split"] else [rank]
         holders = [self._tensor_file(writer) for writer in writers]
         if node["split"] and not all(node["name"] in holder for holder in holders):

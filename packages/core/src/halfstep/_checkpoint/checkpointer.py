@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from halfstep._checkpoint import export, folders, state
+from halfstep._checkpoint import export, folders, generators, models, state
 from halfstep._checkpoint.archive import Archive
 from halfstep._checkpoint.background import BackgroundSave
 from halfstep._checkpoint.files import DamagedError
 from halfstep._checkpoint.job import Job
 from halfstep._checkpoint.manifest import Manifest
 from halfstep._checkpoint.undo import Undo
-from halfstep._errors import CheckpointError
+from halfstep._errors import CheckpointError, warn
+from halfstep._ranks.exchange import exchange
 from halfstep._ranks.operations import gather_objects
 from halfstep._text import printable
 
@@ -29,8 +30,9 @@ logger = logging.getLogger("halfstep")
 
 
 class Checkpointer:
-    def __init__(self, job: Job) -> None:
-        self._job, self._backend = job, job.backend
+    def __init__(self, job: Job, take_in_changes: Callable[[], None]) -> None:
+        """`take_in_changes` tells the job of parameters that have begun to train."""
+        self._job, self._backend, self._take_in_changes = job, job.backend, take_in_changes
         self._rank = job.backend.collectives.rank
         self._world_size = job.backend.collectives.world_size
         self._pending: BackgroundSave | None = None
@@ -49,6 +51,7 @@ class Checkpointer:
             logger.warning("Nothing is saved to %s: this is a dry run.", printable(directory))
             return Path(directory)
         failure = f"Cannot save to {directory}"
+        self._meet("save")
         self.wait()
         self._flush_backward()
         snapshot = self._everywhere(failure, state.capture, self._job, extra)
@@ -87,6 +90,7 @@ class Checkpointer:
 
     def load(self, directory: PathLike, missing_ok: bool = False) -> Any:
         path = Path(directory).resolve()
+        self._meet("load")
         self.wait()
         found = self._on_main(f"Cannot read {directory}", folders.find, path)
         if not found and missing_ok:
@@ -98,14 +102,23 @@ class Checkpointer:
             )
         restoration = self._open_newest(found)
         failure = f"{restoration.archive.folder} does not fit this job"
-        self._everywhere(failure, restoration.check)
         seeds = self._gather(torch.initial_seed())
         with Undo() as undo:
+            self._everywhere(failure, restoration.repeat_changes, undo)
+            self._take_in_changes()
+            self._everywhere(failure, restoration.check)
             outcome = _attempt(restoration.apply, undo, seeds[self._rank] == seeds[0])
             extra = self._agree(failure, outcome)
+            differences = self._everywhere(failure, restoration.unrestored_settings)
         if self._rank == 0:
             for note in restoration.notes:
                 logger.warning(printable(f"Loading {restoration.archive.folder.name}: {note}."))
+        if differences:
+            message = (
+                f"This job is set otherwise than the saved run was: {models.some(differences, 5)}. "
+                "To go on as that run would have, make the same settings before rt.load."
+            )
+            warn(printable(message))
         return extra
 
     def export(self, module: nn.Module, path: PathLike) -> None:
@@ -115,7 +128,9 @@ class Checkpointer:
         if self._backend.dry_run():
             logger.warning("Nothing is exported to %s: this is a dry run.", printable(path))
             return
-        weights = self._everywhere(failure, export.gather_weights, module, self._rank == 0)
+        self._meet("export")
+        with generators.preserved():
+            weights = self._everywhere(failure, export.gather_weights, module, self._rank == 0)
         self._on_main(failure, export.write_weights, weights, target)
 
     def _open_newest(self, found: list[Path]) -> state.Restoration:
@@ -142,6 +157,10 @@ class Checkpointer:
         """A step leaves nothing queued, and to cut a graph of the user's would compile anew."""
         if any(s.window.reached and not s.awaits_zero_grad for s in self._job.loop.steppers):
             self._backend.flush()
+
+    def _meet(self, call: str) -> None:
+        """Raise if some rank is in another call."""
+        exchange(self._backend.collectives, call, None)
 
     def _everywhere(self, failure: str, action: Callable[..., T], *args: Any) -> T:
         """Run `action` on every rank. If it fails on one, raise on all."""

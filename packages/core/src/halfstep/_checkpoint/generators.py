@@ -1,7 +1,8 @@
 """The random generators of one rank's process."""
 
+import contextlib
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,3 +21,13 @@ def restore(state: Mapping[str, Any]) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[dict[str, Any]]:
+    """Take back whatever the block draws."""
+    state = capture()
+    try:
+        yield state
+    finally:
+        restore(state)

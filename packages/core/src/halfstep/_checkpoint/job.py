@@ -1,10 +1,13 @@
 """What a checkpoint is taken of: everything that one Runtime has prepared."""
 
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from halfstep._checkpoint import settings
 from halfstep._data.loader import PreparedLoader
 from halfstep._loop.adapter import LoopAdapter
 from halfstep._loop.scheduler import PreparedScheduler
@@ -21,6 +24,15 @@ class Job:
     schedulers: list[PreparedScheduler] = field(default_factory=list)
     loaders: list[PreparedLoader] = field(default_factory=list)
     registered: dict[str, Any] = field(default_factory=dict)
+    as_prepared: MutableMapping[settings.Owner, settings.Settings] = field(
+        default_factory=WeakKeyDictionary
+    )
+
+    def note_settings(self) -> None:
+        """Call it after preparing, so that a save can tell what the run has changed since."""
+        for owner in (*self.models, *self.optimizers):
+            if owner not in self.as_prepared:
+                self.as_prepared[owner] = settings.read(owner)
 
     @property
     def optimizers(self) -> list[Any]:

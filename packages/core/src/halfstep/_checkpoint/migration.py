@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from halfstep._checkpoint.values import require_list
+
 # Version 1's unit until a weight above 0 had come.
 _UNSET_UNIT = 1e-30
 
@@ -35,7 +37,7 @@ def _window(old: Mapping[str, Any], weighted: bool) -> dict[str, Any]:
     pending, settled = old["pending_weights"], old["settled"]
     weight = pending[0] if pending else old["latest_weight"]
     share = weight if weighted or not isinstance(weight, float) else float(weight > 0)
-    aside = any(gradient is not None for slots in old["set_aside"] for gradient in slots)
+    aside = any(each is not None for slots in require_list(old["set_aside"]) for each in slots)
     return {
         **{key: old[key] for key in ("updates", "gradients", "closed", "idle")},
         "last_step": old["last_step"] | {"weight": None, "loss_sum": math.nan},

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep._checkpoint import bounds
+from halfstep._checkpoint.loading import load_state_dict
 from halfstep._checkpoint.placement import is_sharded, local_part, read_shard
 from halfstep._checkpoint.subclasses import StoredSubclass, class_name, map_plain
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._checkpoint.undo import Undo
-from halfstep._checkpoint.values import resolve
+from halfstep._checkpoint.values import StoredSparse, resolve
 
 
 def capture(model: nn.Module) -> dict[str, Any]:
@@ -34,14 +36,18 @@ def check(model: nn.Module, saved: Mapping[str, Any], label: str) -> list[str]:
     live = capture(model)
     reshaped, untied, retyped, reclassed = [], [], [], []
     first_keys: dict[int, str] = {}
+    resizable = _resizable(model)
+    bounds.check(
+        [saved.get(key) for key in live if id(live[key]) in resizable], label, [*model.buffers()]
+    )
     for key, tensor in live.items():
         if key not in saved or not isinstance(tensor, Tensor) or key.endswith("_extra_state"):
             continue
         stored = saved[key]
-        if not isinstance(stored, (Stored, Tensor)):
+        if not isinstance(stored, Stored):
             reshaped.append(f"{key} is no tensor in the checkpoint")
             continue
-        if not nn.parameter.is_lazy(tensor) and stored.shape != tensor.shape:
+        if id(tensor) not in resizable and stored.shape != tensor.shape:
             reshaped.append(f"{key} is {list(stored.shape)} there and {list(tensor.shape)} here")
         elif stored.dtype != tensor.dtype:
             retyped.append(f"{key} ({stored.dtype} to {tensor.dtype})")
@@ -49,7 +55,7 @@ def check(model: nn.Module, saved: Mapping[str, Any], label: str) -> list[str]:
         if isinstance(stored, StoredSubclass) and stored.kind != here:
             reclassed.append(f"{key} is a {stored.kind} there and a {here} here")
         first = first_keys.setdefault(id(tensor), key)
-        if isinstance(stored, Stored) and not _equal(stored, saved[first]):
+        if not (reshaped or isinstance(stored, StoredSparse) or _equal(stored, saved[first])):
             untied.append(f"{key} and {first}")
     problems = {
         "Missing from the checkpoint": [key for key in live if key not in saved],
@@ -65,8 +71,10 @@ def check(model: nn.Module, saved: Mapping[str, Any], label: str) -> list[str]:
 
 
 def restore(model: nn.Module, saved: Mapping[str, Any], undo: Undo) -> None:
-    live = model.state_dict()
-    before = {key: _backup(value) for key, value in live.items()}
+    live = model.state_dict(keep_vars=True)
+    distinct = {id(value): value for value in live.values()}
+    copies = {key: _backup(value) for key, value in distinct.items()}
+    before = {key: copies[id(value)] for key, value in live.items()}
     undo.by(_load, model, before, live)
     _load(model, resolve(dict(saved), _read, live), live)
 
@@ -77,8 +85,17 @@ def some(items: Iterable[object], limit: int = 20) -> str:
     return ", ".join(names[:limit]) + rest
 
 
+def _resizable(model: nn.Module) -> set[int]:
+    """The ids of tensors that may take a saved shape: lazy ones, and buffers whose layer loads them
+    in its own way, as a quantization observer does. The layer refuses what it cannot take."""
+    usual = nn.Module._load_from_state_dict
+    loaders = (m for m in model.modules() if type(m)._load_from_state_dict is not usual)
+    lazy = filter(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])
+    return {*map(id, lazy), *(id(b) for m in loaders for b in m.buffers(recurse=False))}
+
+
 def _equal(one: Stored, other: Stored) -> bool:
-    return one.name == other.name or torch.equal(one.read(), other.read())
+    return one is other or torch.equal(one.read(), other.read())
 
 
 def _read(stored: Stored, like: Any) -> Tensor:
@@ -89,13 +106,13 @@ def _backup(value: Any) -> Any:
     if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
         return value
     if is_sharded(value):
-        return value.clone()
+        return value.detach().clone()
     # A wrapper's own copy may share its inner tensors.
-    return map_plain(lambda plain: plain.to("cpu", copy=True), value)
+    return map_plain(lambda plain: plain.to("cpu", copy=True), value.detach())
 
 
 def _load(model: nn.Module, state: dict[str, Any], template: Any) -> None:
     # A state dict carries each layer's version, without which old conversions would run.
     versioned = copy.copy(template)
     versioned.update(state)
-    model.load_state_dict(versioned)
+    load_state_dict(model, versioned)

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halfstep._checkpoint import bounds
 from halfstep._checkpoint.models import some
 from halfstep._checkpoint.placement import is_sharded, read_like
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._checkpoint.undo import Undo
-from halfstep._checkpoint.values import resolve
+from halfstep._checkpoint.values import require_list, resolve
 
 _IMPLEMENTATION = ("fused", "foreach", "capturable")
 """Settings that choose kernels, and so belong to the live backend."""
@@ -33,13 +34,35 @@ def capture(optimizer: Optimizer, names: Names) -> dict[str, Any]:
     }
 
 
+def add_saved_groups(
+    optimizer: Optimizer, saved: Mapping[str, Any], names: Names, undo: Undo
+) -> None:
+    """Add the groups that the saved run added on its way. `check` reports any that cannot be."""
+    bounds.check(saved["parameters"], "An optimizer", list(names))
+    taken = set(_parameters(optimizer))
+    free = {name: parameter for parameter, name in names.items() if parameter not in taken}
+    records = saved["parameters"][len(taken) :]
+    for group in require_list(saved["state"]["param_groups"])[len(optimizer.param_groups) :]:
+        own, records = records[: len(group["params"])], records[len(group["params"]) :]
+        if not own or any(record["name"] not in free for record in own):
+            return
+        added = {record["name"]: free.pop(record["name"]) for record in own}
+        named = "param_names" in optimizer.param_groups[0]
+        optimizer.add_param_group({"params": list(added.items() if named else added.values())})
+        undo.by(lambda: optimizer.param_groups.pop())
+
+
 def check(optimizer: Optimizer, saved: Mapping[str, Any], names: Names, label: str) -> None:
     if saved["type"] != type(optimizer).__name__:
         raise ValueError(f"{label} is {saved['type']} there and {type(optimizer).__name__} here.")
+    bounds.check(saved, label, [*names, *_parameters(optimizer)])
     there = [len(group["params"]) for group in saved["state"]["param_groups"]]
     here = [len(group["params"]) for group in optimizer.param_groups]
     if there != here:
-        raise ValueError(f"{label} has parameter groups of sizes {there} there and {here} here.")
+        raise ValueError(
+            f"{label} has parameter groups of sizes [{some(there)}] there and {here} here. Give it "
+            "the saved groups, or prepare it after the load to start it afresh."
+        )
     differences = []
     for record, live in zip(saved["parameters"], _parameters(optimizer), strict=True):
         if record["name"] != names.get(live):
@@ -62,12 +85,14 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any], undo: Undo) -> None:
     state = resolve(state, functools.partial(read_like, device=device), before)
     state["state"] = {}
     lives = iter(parameters)
+    known: dict[object, Tensor] = {}
     for group, live in zip(state["param_groups"], before["param_groups"], strict=True):
         same_kernels = all(group.get(key) == live.get(key) for key in _IMPLEMENTATION)
         _adapt(group, live)
         for index, parameter in zip(group["params"], lives, strict=False):
             if index in entries:
-                state["state"][index] = _read_entry(entries.pop(index), parameter, same_kernels)
+                entry = entries.pop(index)
+                state["state"][index] = _read_entry(entry, parameter, same_kernels, known)
     state["state"] |= resolve(entries, functools.partial(read_like, device=device))
 
     records = list(zip(parameters, saved["parameters"], strict=True))
@@ -91,12 +116,12 @@ def _adapt(group: dict[str, Any], live: Mapping[str, Any]) -> None:
             group[key] = value.item()
 
 
-def _read_entry(entry: Any, parameter: Tensor, same_kernels: bool) -> Any:
+def _read_entry(entry: Any, parameter: Tensor, same_kernels: bool, known: dict[Any, Any]) -> Any:
     def read(stored: Stored, _: Any) -> Tensor:
         follows = stored.shape and (stored.shape == parameter.shape or is_sharded(parameter))
         return read_like(stored, parameter if follows else None, parameter.device)
 
-    entry = resolve(entry, read)
+    entry = resolve(entry, read, known=known)
     if not same_kernels and isinstance(entry, dict) and isinstance(entry.get("step"), Tensor):
         entry["step"] = entry["step"].cpu()  # torch moves it back if the live kernels need that
     return entry

@@ -3,25 +3,30 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halfstep._checkpoint import generators, models, optimizers
+from halfstep._checkpoint import bounds, generators, models, optimizers, settings
 from halfstep._checkpoint.archive import Archive, Snapshot
 from halfstep._checkpoint.job import Job
 from halfstep._checkpoint.placement import place_like, read_like
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._checkpoint.undo import Undo
-from halfstep._checkpoint.values import resolve
+from halfstep._checkpoint.values import require_list, resolve
 from halfstep._loop import saving as loop_saving
 from halfstep._step import saving as engine_saving
 from halfstep._tree import map_tensors
 
 
 def capture(job: Job, extra: Any) -> Snapshot:
+    with generators.preserved() as random:  # someone's state_dict may draw
+        return _capture(job, extra, random)
+
+
+def _capture(job: Job, extra: Any, random: dict[str, Any]) -> Snapshot:
     backend, names = job.backend, _parameter_names(job)
     shared = {
         "backend": backend.name,
@@ -43,9 +48,9 @@ def capture(job: Job, extra: Any) -> Snapshot:
         ],
         "loaders": [loader.state_dict() for loader in job.loaders],
         "engine": engine_saving.capture(job.loop.engine),
-        "loop": loop_saving.capture(job.loop),
+        "loop": loop_saving.capture(job.loop) | {"settings": _capture_settings(job)},
         "registered": {name: _state_of(each) for name, each in job.registered.items()},
-        "random": generators.capture(),
+        "random": random,
         "device": backend.state_dict(),
         "extra": extra,
     }
@@ -78,11 +83,14 @@ def describe(job: Job) -> dict[str, Any]:
 
 
 class _SavedEngine:
-    def __init__(self, archive: Archive) -> None:
+    def __init__(self, job: Job, archive: Archive) -> None:
         self._archive, self.world_size = archive, archive.world_size
+        self._parameters = [window.parameters() for window in job.loop.engine.windows]
 
     def state(self, rank: int) -> Any:
-        return self._archive.local(rank)["engine"]
+        state = self._archive.local(rank)["engine"]
+        bounds.check_engine(state, self._parameters)
+        return state
 
     def read(self, value: Any, device: Any = "cpu") -> Any:
         return resolve(value, lambda stored, _: stored.read().to(device))
@@ -104,13 +112,39 @@ class Restoration:
         self.local = archive.local(self.ranks.rank if self.same_ranks else 0)
         self.notes: list[str] = []
 
+    def repeat_changes(self, undo: Undo) -> None:
+        """Do what the saved run did to its models and optimizers after it had prepared them."""
+        for key in "loop", "loaders", "schedulers":
+            bounds.check(self.local[key], f"The state of the {key}")
+        names = _parameter_names(self.job)
+        for _, owner, saved in self._settings():
+            settings.restore(owner, saved, undo)
+        for each, saved in zip(self.job.optimizers, self.shared["optimizers"], strict=False):
+            optimizers.add_saved_groups(each, saved, names, undo)
+
+    def unrestored_settings(self) -> list[str]:
+        """After `apply`, how this job is still set otherwise than the saved run was."""
+        found = [
+            f"{label}'s {difference}"
+            for label, owner, saved in self._settings()
+            for difference in settings.differences(owner, saved)
+        ]
+        saved, here = self.local["loop"], self.job.loop.accumulate
+        if self.job.optimizers and saved["accumulate"] not in (saved["first_accumulate"], here):
+            found.append(f"rt.accumulate is {saved['accumulate']} there and {here} here")
+        return found
+
     def check(self) -> None:
         """Raise ValueError if the checkpoint does not fit. Changes nothing."""
         job, shared, local = self.job, self.shared, self.local
         if shared["models"] and not job.models:
             raise ValueError("It holds a model, and none is prepared. Call rt.prepare first.")
         for index, model, saved in self._pair("model", job.models, shared["models"]):
-            self.notes += models.check(model, saved, f"Model {index} ({type(model).__name__})")
+            whole = saved | local["buffers"][index]
+            self.notes += models.check(model, whole, f"Model {index} ({type(model).__name__})")
+        for label, owner, saved in self._settings():
+            if saved["changed"].get("training") is False and getattr(owner, "training", False):
+                self.notes.append(f"{label} was in eval mode, and stays in train mode here")
         names = _parameter_names(job)
         for index, each, saved in self._pair("optimizer", job.optimizers, shared["optimizers"]):
             optimizers.check(each, saved, names, f"Optimizer {index}")
@@ -132,8 +166,11 @@ class Restoration:
                 )
             if isinstance(each, nn.Module):
                 self.notes += models.check(each, local["registered"][name], f"{name!r}")
-        for name in local["registered"].keys() - job.registered.keys():
-            self.notes.append(f"{name!r} is not restored, as it was not registered before the load")
+            elif isinstance(each, torch.optim.Optimizer):
+                own = [parameter for group in each.param_groups for parameter in group["params"]]
+                bounds.check(local["registered"][name], f"{name!r}", own)
+        if unknown := [repr(name) for name in local["registered"] if name not in job.registered]:
+            self.notes += _passed_over(unknown, "registered")
 
     def apply(self, undo: Undo, seeded_like_main: bool) -> Any:
         """Change the live objects, each after its way back is on `undo`. Returns `extra`."""
@@ -168,16 +205,21 @@ class Restoration:
         return {} if extra is None else extra
 
     def _pair(self, kind: str, live: list[Any], saved: list[Any]) -> list[tuple[int, Any, Any]]:
-        if len(live) > len(saved):
+        if len(live) > len(require_list(saved)):
             raise ValueError(
                 f"It has no state for {kind} {len(saved)}. To start that afresh, prepare it after "
                 "the load."
             )
-        for index in range(len(live), len(saved)):
-            self.notes.append(
-                f"{kind} {index} is not restored, as it was not prepared before the load"
-            )
+        if unknown := [f"{kind} {index}" for index in range(len(live), len(saved))]:
+            self.notes += _passed_over(unknown, "prepared")
         return [(index, each, saved[index]) for index, each in enumerate(live)]
+
+    def _settings(self) -> Iterator[tuple[str, settings.Owner, Any]]:
+        """Nothing for a job that does not train."""
+        saved = self.local["loop"].get("settings", {}) if self.job.optimizers else {}
+        for label, owner in _owners(self.job).items():
+            if label in saved:
+                yield label, owner, saved[label]
 
     def _restore_object(self, target: Any, saved: Any, undo: Undo) -> None:
         if isinstance(target, nn.Module):
@@ -195,6 +237,7 @@ class Restoration:
     def _restore_step(self, undo: Undo) -> None:
         loop, archive = self.job.loop, self.archive
         scaler, saved = loop.engine.scaler, self.shared["scaler"]
+        bounds.check(saved, "The loss scale")
         if saved and scaler.is_enabled():
             self._restore_object(scaler, saved, undo)
         elif saved:
@@ -202,7 +245,7 @@ class Restoration:
         elif scaler.is_enabled():
             self.notes.append("it has no loss scale, so that starts afresh")
         undo.by(loop_saving.way_back(loop))
-        self.notes += loop_saving.restore(loop, self.local["loop"], _SavedEngine(archive))
+        self.notes += loop_saving.restore(loop, self.local["loop"], _SavedEngine(self.job, archive))
 
     def _restore_generators(self, seeded_like_main: bool) -> None:
         backend, source = self.job.backend, self.ranks.rank
@@ -212,7 +255,7 @@ class Restoration:
         same_device = there == here or (there[0] == here[0] and "fp8" not in (there[1], here[1]))
         if there != here:
             note = f"it was saved on {' at '.join(there)}, and resumes on {' at '.join(here)}"
-            lost = [] if same_device else list(self.local["device"])
+            lost = [] if same_device else self.local["device"].keys()
             self.notes.append(note + f", without the device's {models.some(lost)}" * bool(lost))
         if not self.same_ranks:
             self.notes.append(
@@ -225,9 +268,34 @@ class Restoration:
             elif source >= self.archive.world_size:
                 return
         saved = self.archive.local(source)
+        bounds.check([saved["device"], saved["random"]], "The state of the generators")
         if same_device:
             backend.load_state_dict(resolve(saved["device"]))
         generators.restore(resolve(saved["random"]))  # last: some devices reseed the CPU too
+
+
+def _owners(job: Job) -> dict[str, settings.Owner]:
+    """The models, and the optimizers that have parameters of their own."""
+    in_models = {parameter for model in job.models for parameter in model.parameters()}
+    return {f"model {index}": model for index, model in enumerate(job.models)} | {
+        f"optimizer {index}": window.optimizer
+        for index, window in enumerate(job.loop.engine.windows)
+        if not in_models.issuperset(window.parameters())
+    }
+
+
+def _capture_settings(job: Job) -> dict[str, Any]:
+    return {
+        label: settings.capture(owner, job.as_prepared.get(owner, {}))
+        for label, owner in _owners(job).items()
+    }
+
+
+def _passed_over(names: list[str], verb: str, limit: int = 20) -> list[str]:
+    notes = [
+        f"{name} is not restored, as it was not {verb} before the load" for name in names[:limit]
+    ]
+    return notes + [f"nor are {len(names) - limit} more"] * (len(names) > limit)
 
 
 def _parameter_names(job: Job) -> dict[Tensor, str]:

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from halfstep._checkpoint import values
-from halfstep._checkpoint.tensor_files import Stored
+from halfstep._checkpoint.tensor_files import Stored, checked_shape
 
 _AFRESH = "Or, if it is an optimizer's state, prepare that after the load to start it afresh."
 
@@ -41,11 +40,13 @@ def map_plain(function: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:
 class StoredSubclass(Stored):
     """A wrapper on the disk. Its class is looked up only when it is read."""
 
+    is_plain = False
+
     def __init__(self, node: Mapping[str, Any], fetch: values.Fetch) -> None:
         self.name, self.kind, self.on_device = node["name"], str(node["class"]), node["device"]
-        self.dtype, self.shape = values.DTYPES[node["dtype"]], torch.Size(node["shape"])
+        self.dtype, self.shape = values.DTYPES[node["dtype"]], checked_shape(node["shape"])
         self._stride = tuple(node["stride"])
-        self._parts = values.decode([node["inner"], node["context"]], fetch)
+        self.parts = values.decode([node["inner"], node["context"]], fetch)
 
     def read(self, rows: range | None = None) -> Tensor:
         if rows is not None and rows != range(self.shape[0]):
@@ -58,7 +59,8 @@ class StoredSubclass(Stored):
                 f"{what}, and this process has no such class with __tensor_unflatten__. Import "
                 "it before the load, from the release that the saving job used."
             )
-        inner, context = values.resolve(self._parts)
+        # Wrappers may share a part, such as a table of codes.
+        inner, context = values.resolve(self.parts, lambda part, _: part.read_shared())
         misfit = f"{what}, whose data does not fit that class here"
         fix = "Use the release of it that the saving job used."
         try:
@@ -82,9 +84,11 @@ class StoredSubclass(Stored):
 class StoredShards(Stored):
     """One shard from each rank. Some are wrappers, which only their class could cut or join."""
 
+    is_plain = False
+
     def __init__(self, node: Mapping[str, Any], shards: Sequence[Stored]) -> None:
         self.name, self.on_device = node["name"], node["device"]
-        self.dtype, self.shape = values.DTYPES[node["dtype"]], torch.Size(node["shape"])
+        self.dtype, self.shape = values.DTYPES[node["dtype"]], checked_shape(node["shape"])
         self._ranks, self._by_rows, start = len(shards), {}, 0
         for shard in shards:
             if not isinstance(shard, Stored) or shard.shape[1:] != self.shape[1:]:

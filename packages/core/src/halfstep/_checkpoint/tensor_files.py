@@ -4,8 +4,11 @@ The safetensors library wants every tensor on the CPU at once to write, and maps
 read. Going tensor by tensor needs no such memory, and lets the bytes be hashed as they pass.
 """
 
+import ctypes
+import itertools
 import json
 import math
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,7 @@ from torch import Tensor
 from halfstep._checkpoint.files import MAX_HEADER_BYTES, damaged, parse_object, size_of
 from halfstep._errors import CheckpointError
 
+MAX_DIMENSIONS = 64
 DTYPE_CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -78,6 +82,9 @@ class TensorFile:
                     self._spans[name] = range(8 + length + a, 8 + length + b)
                 case _:
                     raise damaged(path, f"the tensor {name!r} lies outside it")
+        filled = sorted((span.start, span.stop) for span in self._spans.values() if span)
+        if any(start < stop for (_, stop), (start, _) in itertools.pairwise(filled)):
+            raise damaged(path, "its tensors overlap")
 
     def __contains__(self, name: str) -> bool:
         return name in self._spans
@@ -97,20 +104,25 @@ class TensorFile:
 class Stored:
     """A tensor that is still on the disk: the entries `name` of `files`, joined row after row."""
 
+    is_plain = True
+    """Whether its bytes hold every element, so that its shape can be trusted."""
+    _taken = False
+    _shared: "weakref.ref[Tensor] | None" = None
+
     def __init__(
         self,
         files: Sequence[TensorFile],
         name: str,
         dtype: torch.dtype,
-        shape: Sequence[int],
+        shape: list[int],
         on_device: bool,
     ) -> None:
-        self._files, self.name, self.dtype, self.on_device = files, name, dtype, on_device
-        self.shape = torch.Size(shape)
+        self.name, self.dtype, self.on_device = name, dtype, on_device
+        self.shape = checked_shape(shape)
         if str(dtype).startswith(("torch.qint", "torch.quint")):
             raise damaged(files[0].path, f"the tensor {name!r} claims to be quantized")
-        held = sum(file.size(name) for file in files)
-        if min(shape, default=0) < 0 or held != math.prod(shape) * dtype.itemsize:
+        self._files = [file for file in files if file.size(name)]
+        if sum(file.size(name) for file in self._files) != math.prod(shape) * dtype.itemsize:
             raise damaged(files[0].path, f"the tensor {name!r} has the wrong size")
 
     def read(self, rows: range | None = None) -> Tensor:
@@ -128,7 +140,33 @@ class Stored:
             skip = max(skip - file.size(self.name), 0)
         return tensor
 
+    def read_shared(self) -> Tensor:
+        """The tensor that an earlier call read, for as long as someone holds it."""
+        if self._shared is None or (tensor := self._shared()) is None:
+            tensor = self.read()
+            self._shared = weakref.ref(tensor)
+        return tensor
+
+    def take(self) -> Tensor:
+        """Read the data of a value that copies it, which therefore no other value may name."""
+        if self._taken or not self.is_plain:
+            raise ValueError(f"{self.name} is not the data of exactly one value")
+        self._taken = True
+        return self.read()
+
+
+def checked_shape(shape: Any) -> torch.Size:
+    if not isinstance(shape, list) or len(shape) > MAX_DIMENSIONS or min(shape, default=0) < 0:
+        raise ValueError(f"a shape must be a list of at most {MAX_DIMENSIONS} sizes")
+    return torch.Size(shape)
+
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, not a copy of it."""
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
+    """The memory of a contiguous CPU tensor, not a copy of it.
+
+    `Tensor.numpy` would forbid the tensor ever to be resized, which observers and sparse gradients
+    rely on.
+    """
+    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return memoryview(memory).cast("B") if tensor.nbytes else memoryview(b"")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from halfstep._checkpoint.files import MAX_NESTING
-from halfstep._checkpoint.tensor_files import Stored
+from halfstep._checkpoint.tensor_files import Stored, checked_shape
 from halfstep._errors import CheckpointError
 from halfstep._text import printable
 
@@ -31,6 +31,30 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set)}
 _ARRAY_DTYPE = re.compile(r"[<>|][biufcmMSU]\d+(\[\w+\])?")
+_MOST_EQUAL_HASHES = 256
+
+
+class StoredSparse(Stored):
+    """A sparse tensor. Its parts are in memory, but its shape is only a claim, so it waits too."""
+
+    is_plain = False
+
+    def __init__(self, node: dict[str, Any], fetch: Fetch) -> None:
+        stored = fetch(node["values"])
+        self.name, self.dtype, self.on_device = stored.name, stored.dtype, stored.on_device
+        self.shape = checked_shape(node["shape"])
+        indices, values = fetch(node["indices"]).take(), stored.take()
+        if len(values) > max(indices.numel(), values.numel(), 1):
+            raise ValueError(f"{self.name} counts entries that have no data")
+        with torch.sparse.check_sparse_tensor_invariants():
+            self._tensor = torch.sparse_coo_tensor(
+                indices, values, self.shape, device="cpu", is_coalesced=node["coalesced"]
+            )
+
+    def read(self, rows: range | None = None) -> Tensor:
+        if rows is not None:
+            raise ValueError(f"{self.name} is sparse, and cannot be cut into shards.")
+        return self._tensor
 
 
 def encode(value: Any, address: str, store: Store, depth: int = 0) -> Any:
@@ -105,23 +129,19 @@ def encode(value: Any, address: str, store: Store, depth: int = 0) -> Any:
 
 
 def decode(node: Any, fetch: Fetch) -> Any:
-    """The value of a node, in which dense tensors are `Stored`: `resolve` reads them."""
+    """The value of a node, in which tensors are `Stored`: `resolve` reads them."""
     if isinstance(node, list):
         return [decode(item, fetch) for item in node]
     if not isinstance(node, dict):
         return node
     if "$" not in node:
         return {key: decode(item, fetch) for key, item in node.items()}
-    items = decode(node.get("items"), fetch)
+    items: Any = decode(require_list(node["items"]), fetch) if "items" in node else None
     match node["$"]:
         case "tensor" | "subclass":
             return fetch(node)
         case "sparse":
-            indices, values = fetch(node["indices"]).read(), fetch(node["values"]).read()
-            with torch.sparse.check_sparse_tensor_invariants():
-                return torch.sparse_coo_tensor(
-                    indices, values, node["shape"], device="cpu", is_coalesced=node["coalesced"]
-                )
+            return StoredSparse(node, fetch)
         case "int":
             return int(node["hex"], 16)
         case "float":
@@ -131,11 +151,11 @@ def decode(node: Any, fetch: Fetch) -> Any:
         case "deque":
             return deque(items, node["maxlen"])
         case "default_dict":
-            return defaultdict(_FACTORIES[node["factory"]], items)
+            return defaultdict(_FACTORIES[node["factory"]], _mapping(items))
         case "bytes":
-            return fetch(node["data"]).read().numpy().tobytes()
+            return fetch(node["data"]).take().numpy().tobytes()
         case "numpy" if _ARRAY_DTYPE.fullmatch(node["dtype"]):
-            array = fetch(node["data"]).read().numpy().tobytes()
+            array = fetch(node["data"]).take().numpy().tobytes()
             flat = np.frombuffer(array, node["dtype"]).copy()
             return flat[0] if node["shape"] is None else flat.reshape(node["shape"])
         case "dtype":
@@ -144,10 +164,12 @@ def decode(node: Any, fetch: Fetch) -> Any:
             return torch.device(node["text"])
         case "path":
             return Path(node["text"])
+        case "set" | "frozenset" as tag:
+            return _SEQUENCES[tag](_spread(items))
         case tag if tag in _SEQUENCES:
             return _SEQUENCES[tag](items)
         case tag if tag in _MAPPINGS:
-            return _MAPPINGS[tag](dict(items))
+            return _MAPPINGS[tag](_mapping(items))
     raise ValueError(f"a value has the unknown type {node['$']!r}")
 
 
@@ -155,20 +177,49 @@ def resolve(
     value: Any,
     read: Callable[[Stored, Any], Tensor] = lambda stored, like: stored.read(),
     like: Any = None,
+    known: dict[object, Tensor] | None = None,
 ) -> Any:
-    """Replace each `Stored` by `read(stored, what stands at the same place in like)`."""
+    """Replace each `Stored` by `read(stored, what stands at the same place in like)`.
+
+    A tensor that is named twice is read once, unless `like` has two tensors of its shape there.
+    Calls that pass the same `known` share their tensors too.
+    """
+    known = {} if known is None else known
     if isinstance(value, Stored):
-        return read(value, like)
+        sized = isinstance(like, Tensor) and not torch.nn.parameter.is_lazy(like)
+        place = value, id(like) if sized and like.shape == value.shape else None
+        if place not in known:
+            known[place] = read(value, like)
+        return known[place]
     if isinstance(value, dict):
-        result = value.copy()
+        result, others = value.copy(), like if isinstance(like, dict) else {}
         for key, item in value.items():
-            result[key] = resolve(item, read, like.get(key) if isinstance(like, dict) else None)
+            result[key] = resolve(item, read, others.get(key), known)
         return result
     if type(value) in (list, tuple, deque):
         others = dict(enumerate(like)) if isinstance(like, (list, tuple, deque)) else {}
-        items = [resolve(item, read, others.get(index)) for index, item in enumerate(value)]
+        items = [resolve(item, read, others.get(at), known) for at, item in enumerate(value)]
         return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
     return value
+
+
+def require_list(node: Any) -> list[Any]:
+    """Anything else could take for ever to iterate, as an empty array of many rows does."""
+    if not isinstance(node, list):
+        raise TypeError(f"a {type(node).__name__} stands in place of a list")
+    return node
+
+
+def _mapping(pairs: list[Any]) -> dict[Any, Any]:
+    keys = _spread([require_list(pair)[0] for pair in pairs])
+    return {key: value for key, (_, value) in zip(keys, pairs, strict=True)}
+
+
+def _spread(keys: list[Any]) -> list[Any]:
+    """A set or dict of keys that hash alike takes quadratic time to build."""
+    if max(Counter(hex(hash(key)) for key in keys).values(), default=0) > _MOST_EQUAL_HASHES:
+        raise ValueError(f"more than {_MOST_EQUAL_HASHES} keys have the same hash")
+    return keys
 
 
 def refusal(address: str, reason: str) -> CheckpointError:

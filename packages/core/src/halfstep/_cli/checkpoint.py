@@ -31,14 +31,17 @@ def run(args: argparse.Namespace) -> int:
         details: list[object] = ["?"] * (len(_COLUMNS) + 2)
         try:
             manifest = Manifest.read(folder)
-            details = [manifest.about.get(column, "?") for column in _COLUMNS]
+            details = [_brief(manifest.about.get(column, "?"), 60) for column in _COLUMNS]
             details += [manifest.world_size, "?"]
             manifest.check_sizes(folder)
             details[-1] = f"{sum(file['bytes'] for file in manifest.files.values()) / 1e6:,.2f} MB"
             status = "sizes ok"
             if not args.quick:
                 manifest.verify(folder)
-                Archive(folder, manifest).shared()
+                archive = Archive(folder, manifest)
+                archive.shared()
+                for rank in range(manifest.world_size):
+                    archive.local(rank)
                 status = "ok"
             newest = folder, manifest
         except (CheckpointError, OSError) as error:
@@ -49,7 +52,14 @@ def run(args: argparse.Namespace) -> int:
     if newest:
         folder, manifest = newest
         print(f"\n{printable(folder.resolve().name)} holds:")
-        print(table(("", *item) for item in manifest.about.items() if item[0] not in _COLUMNS))
+        about = [item for item in manifest.about.items() if item[0] not in _COLUMNS]
+        print(table(("", _brief(key, 60), _brief(text, 2000)) for key, text in about[:100]))
     for problem in problems:
         print(f"\n{printable(problem)}")
     return 1 if problems else 0
+
+
+def _brief(value: object, limit: int) -> str:
+    """A table pads every row to its widest cell."""
+    text = str(value)
+    return text if len(text) <= limit else f"{text[:limit]}..."

@@ -165,6 +165,7 @@ class Preparer:
             if entry := self._prepared.get(id(_original(scheduler.optimizer))):
                 scheduler._ticker.follow(entry[1])
         self.wiring.join()
+        self.job.note_settings()
 
 
 def _original(candidate: Any) -> Any:

@@ -336,9 +336,11 @@ class Runtime:
     def _checkpointer(self) -> "Checkpointer":
         from halfstep._checkpoint.checkpointer import Checkpointer
 
-        self._loop.engine.catch_up()
-        self._preparer.wiring.refresh()
-        self._checkpoints = self._checkpoints or Checkpointer(self._job)
+        refresh = self._preparer.wiring.refresh
+        with torch.inference_mode(False):  # what these make has to train afterwards
+            self._loop.engine.catch_up()
+            refresh()
+        self._checkpoints = self._checkpoints or Checkpointer(self._job, refresh)
         return self._checkpoints
 
 
