@@ -29,7 +29,7 @@ RUNTIME = ["cloudpickle", "numpy", "safetensors", "tqdm", "xxhash", "hatchling",
 PYTEST = ["pytest==9.2.0", "pytest-timeout", "pytest-xdist", "hypothesis==6.177.3"]
 LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "types-tqdm"]
 PARTNERS = ["torchao==0.18.0", "transformers==5.27.1", "schedulefree==1.4.1", "lomo-optim==0.1.1"]
-PARTNERS += ["peft==0.22.0", "scikit-learn"]
+PARTNERS += ["peft==0.22.0", "scikit-learn", "datasets==5.2.0"]
 RELEASE = ["build", "twine", "griffe==2.4.1"]
 PEERS = ["accelerate==1.16.0", "lightning-fabric==2.6.6", "matplotlib"]
 # Each pytest worker takes one core.

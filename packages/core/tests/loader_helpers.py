@@ -9,6 +9,7 @@ import torch
 from torch.utils import data
 
 from halfstep._data.loader import PreparedLoader
+from halfstep._data.place import Unheard
 from halfstep._tree import map_tensors
 from halfstep.backends import EagerBackend
 
@@ -26,12 +27,9 @@ class ReadsAhead(Host):
             waiting += [move(batch) for batch in itertools.islice(batches, 1)]
 
 
-class Recorder:
+class Recorder(Unheard):
     def __init__(self):
         self.flags, self.endings = [], []
-
-    def pass_began(self, resumed):
-        pass
 
     def batch_drawn(self, token, batch, *, last, filler, uneven):
         self.flags.append((last, filler))
@@ -41,8 +39,8 @@ class Recorder:
         self.endings.append(exhausted)
 
 
-def prepared(loader, backend=None):
-    return PreparedLoader(loader, backend or Host(), Recorder())
+def prepared(loader, backend=None, split=None):
+    return PreparedLoader(loader, backend or Host(), Recorder(), split)
 
 
 def seed_all(seed):
@@ -174,6 +172,12 @@ IN_PROCESS = {
     "subclass": lambda: Doubling(Augmented(9), 2, shuffle=True),
 }
 WITH_WORKERS = {
+    "weighted": lambda: data.DataLoader(
+        Augmented(9), 2, sampler=data.WeightedRandomSampler(range(1, 10), 9), num_workers=2
+    ),
+    "batch sampler in workers": lambda: data.DataLoader(
+        Augmented(9), batch_sampler=EagerBatches(9), num_workers=2
+    ),
     "workers": lambda: data.DataLoader(Augmented(9), 2, shuffle=True, num_workers=2),
     "persistent": lambda: data.DataLoader(
         Augmented(9), 2, shuffle=True, num_workers=2, persistent_workers=True
@@ -222,10 +226,44 @@ def train(loader, epochs=3):
     return events, snapshots
 
 
-def check_resume(make, backend=None, points=None, epochs=3):
-    events, snapshots = train(prepared(make(), backend), epochs)
+def check_resume(make, backend=None, points=None, epochs=3, split=None):
+    events, snapshots = train(prepared(make(), backend, split), epochs)
     for point in points or range(len(events)):
         seed_all(1000 + point)
-        loader = prepared(make(), backend)
+        loader = prepared(make(), backend, split)
         restore(loader, snapshots[point])
         assert train(loader, epochs)[0] == events[point + 1 :], f"resumed after event {point}"
+
+
+class Corrupt(data.Dataset):
+    def __init__(self, size, bad):
+        self.size, self.bad = size, bad
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        if index in self.bad:
+            raise OSError(f"sample {index} is corrupt")
+        return index
+
+
+class CorruptStream(data.IterableDataset):
+    """Its iterator is no generator, and so outlives an error."""
+
+    def __init__(self, size, bad):
+        self.samples = Corrupt(size, bad)
+
+    def __iter__(self):
+        return map(self.samples.__getitem__, range(len(self.samples)))
+
+
+def forgiving(loader, errors):
+    batches = iter(loader)
+    while True:
+        try:
+            yield next(batches)
+        except OSError as error:
+            errors.append(str(error).split()[-3])
+        except StopIteration:
+            return

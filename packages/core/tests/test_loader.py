@@ -41,6 +41,15 @@ def test_workers_keep_the_plain_order(persistent):
     assert two_epochs(prepared(loader)) == two_epochs(loader)
 
 
+@pytest.mark.parametrize("kind", ["weighted", "batch sampler in workers"])
+def test_workers_keep_the_order_of_weighted_and_batch_samplers(kind):
+    def indices(loader):
+        seed_all(0)
+        return [batch[:, 0].tolist() for _ in range(2) for batch in loader]
+
+    assert indices(prepared(WITH_WORKERS[kind]())) == indices(WITH_WORKERS[kind]())
+
+
 def test_two_zipped_loaders_and_dropout_interleave_as_plain_ones_do():
     def loop(wrap):
         seed_all(0)
@@ -139,6 +148,28 @@ def test_a_copy_goes_on_from_the_same_batch(clone):
     batches = iter(loader)
     next(batches)
     assert listed(clone(loader)) == listed(batches)
+
+
+def test_a_pickled_loader_leaves_the_model_out():
+    rt, model = halfstep.Runtime("cpu-bf16"), torch.nn.Linear(1, 100_000)
+    optimizer = torch.optim.SGD(model.parameters())
+    model, optimizer, loader = rt.prepare(model, optimizer, DataLoader(torch.ones(3, 1)))
+    for batch in loader:
+        rt.backward(model(batch).mean())
+        assert len(pickle.dumps(loader)) < model.weight.nbytes / 2
+
+
+def test_split_is_checked_and_changes_nothing_in_one_process():
+    rt, plain = halfstep.Runtime("cpu-bf16"), DataLoader(range(5), 2)
+    with pytest.raises(TypeError, match="split must be True or False"):
+        rt.prepare(plain, split="no")
+    with pytest.raises(ValueError, match="split is an option for loaders"):
+        rt.prepare(torch.nn.Linear(1, 1), split=False)
+    loader = rt.prepare(plain, split=False)
+    assert (len(loader), listed(loader)) == (3, listed(plain))
+    assert rt.prepare(plain) is loader
+    with pytest.raises(ValueError, match="already prepared"):
+        rt.prepare(plain, split=True)
 
 
 def test_set_epoch_is_called_unless_the_user_has():

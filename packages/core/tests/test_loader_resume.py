@@ -128,12 +128,12 @@ def test_a_damaged_state_is_refused():
     state, loader = after_three_batches(DataLoader(range(9), 2)), prepared(DataLoader(range(9), 2))
     before = torch.get_rng_state()
     garbage = [[torch.zeros(3, dtype=torch.uint8)] * 3]
-    damaged = [
-        {key: state[key] for key in state if key != lost} for lost in set(state) - {"counters"}
-    ]
+    optional = {"counters", "early_looks", "looks_between_epochs"}
+    optional |= {"drawn", "start_state", "with_gradients"}
+    damaged = [{key: state[key] for key in state if key != lost} for lost in set(state) - optional]
     damaged += [
         {**state, "pass": {key: value for key, value in state["pass"].items() if key != lost}}
-        for lost in state["pass"]
+        for lost in set(state["pass"]) - optional
     ]
     damaged += [{**state, "epoch": -1}, {**state, "pass": {**state["pass"], "starts": garbage}}]
     for candidate in damaged:

@@ -53,6 +53,10 @@ class Generators:
             if current is None or state != current[index]:
                 generator.set(state)
 
+    def seed(self, seed: int) -> None:
+        for generator in self._all:
+            generator.seed(seed)
+
     def advance(self, before: States, after: States) -> None:
         """Account for numbers that were drawn elsewhere, between those two states."""
         for generator, start, end in zip(self._all, before, after, strict=True):

@@ -1,11 +1,15 @@
 """What a DataLoader is made of, as far as sharding and resuming need to know."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.utils import data
 from torch.utils.data import DataLoader
+
+from halfstep._data.generators import Generators
+from halfstep._errors import warn
+from halfstep._ranks.exchange import by_rank
 
 _STOCK_SAMPLERS = (
     data.BatchSampler,
@@ -20,9 +24,11 @@ _STOCK_SAMPLERS = (
 
 
 class LoaderParts:
-    def __init__(self, loader: DataLoader[Any], world_size: int) -> None:
+    def __init__(self, loader: DataLoader[Any], world_size: int, split: bool | None) -> None:
         self.loader = loader
         self.world_size = world_size
+        self.split = split
+        """The user's word on whether halfstep is to split the data between the ranks."""
         self.index_field = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self.samplers = _nested_samplers(getattr(loader, self.index_field))
         self.iterable = isinstance(loader.dataset, data.IterableDataset)
@@ -42,13 +48,49 @@ class LoaderParts:
         self.orderers = [*self.samplers, *([loader.dataset] if self.streams else [])]
         self.splitter = self._find_splitter()
         """The user's sampler or dataset that already gives each rank its own part, if any."""
-        self.splits = self.splitter is not None
+        self.splits = self.splitter is not None or (split is False and world_size > 1)
+        self.lengths: list[int | None] = []
+        """Of each rank's plain loader, when they were last compared."""
+        self._length_was_asked = False
+        self.first_state = self.early_dataset_state()
+        self.state_was_loaded = False
+        self.resumed_at: int | None = None
+        """The fingerprint of the batch in mid-stream that a loaded state led to."""
         self.batch_size: int | None = getattr(self.samplers[0], "batch_size", None)
         if world_size > 1 and loader.num_workers and not loader.in_order:
             raise ValueError(
                 "in_order=False cannot be sharded, as the ranks must agree on which batch is "
                 "which. Leave in_order at True."
             )
+
+    def length(self) -> int:
+        """How many rounds a pass has."""
+        self._length_was_asked = True
+        known = [length for length in self.lengths if length is not None]
+        agreed = (max(known) if self.splits else known[0]) if len(set(known)) > 1 else None
+        batches = len(self.loader) if agreed is None else agreed
+        return batches if self.splits else -(-batches // self.world_size)
+
+    def agree_on_length(self, exchange: Callable[[Any], list[Any]]) -> None:
+        # To count its batches a sampler may draw random numbers, and keep what it drew.
+        generators = Generators(self.samplers)
+        before = generators.capture()
+        length = length_of(self.loader if self.streams else _copy_of(self.samplers[0]))
+        generators.restore(before)
+        reports = exchange((length, self._length_was_asked and not self.lengths))
+        self.lengths = [length for length, _ in reports]
+        if len(set(self.lengths)) > 1 and any(asked for _, asked in reports) and not self.splits:
+            warn(
+                f"The sampler's length is {by_rank(self.lengths)}, so len(loader) has differed "
+                "between the ranks. From now on it follows rank 0, whose order they share. If it "
+                "sizes a schedule, use rt.broadcast(len(loader))."
+            )
+
+    def early_dataset_state(self) -> Any:
+        try:
+            return self.dataset_state()
+        except Exception:  # Some have none until they are read.
+            return None
 
     def dataset_state(self) -> Any:
         dataset: Any = self.loader.dataset
@@ -57,6 +99,7 @@ class LoaderParts:
     def load_dataset_state(self, state: Any) -> None:
         dataset: Any = self.loader.dataset
         dataset.load_state_dict(copy.deepcopy(state))
+        self.state_was_loaded = True
 
     def real_rows(self, round_index: int) -> tuple[int, list[int]] | None:
         """Under a DistributedSampler, a round's batch size and each rank's rows before padding."""
@@ -76,7 +119,7 @@ class LoaderParts:
             replicas = getattr(part, "num_replicas", 1)
             if replicas == self.world_size:
                 return part
-            if isinstance(replicas, int) and replicas > 1:
+            if isinstance(replicas, int) and replicas > 1 and self.split is not False:
                 raise ValueError(
                     f"The loader's {type(part).__name__} splits the data {replicas} ways, but the "
                     f"job has {self.world_size} ranks. Remove it: a prepared loader shards itself."
@@ -141,6 +184,10 @@ def length_of(sized: Any) -> int | None:
         return len(sized)
     except (TypeError, NotImplementedError):
         return None
+
+
+def _copy_of(sampler: Any) -> Any:
+    return copy.copy(sampler) if hasattr(sampler, "__dict__") else sampler
 
 
 def _nested_samplers(outer: object) -> list[Any]:

@@ -2,31 +2,50 @@
 
 import abc
 import dataclasses
-import warnings
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-
+from halfstep._data.failures import Failure
+from halfstep._data.fingerprints import fingerprint_of
 from halfstep._data.generators import States, mix
 from halfstep._data.parts import LoaderParts
 from halfstep._data.randomness import PassRandomness
 from halfstep._data.workers import Order, Workers
-from halfstep._tree import map_leaves
+from halfstep._errors import warn
+
+
+@dataclasses.dataclass
+class Bookmark:
+    """A stateful dataset's state and the private random numbers, just after some round."""
+
+    dataset: Any
+    private: States
+    following: tuple[list[Any], Any] | None = None
+    """The next round's batches, which are read ahead in any case, and the state after them."""
+    expected: Sequence[int] | None = None
+    """Once loaded, their count and fingerprint. Format 1 has none, and is taken on trust."""
+
+    def sign(self) -> Sequence[int] | None:
+        if self.following is None:
+            return self.expected
+        batches, state = self.following
+        return [len(batches), fingerprint_of([fingerprint_of_batches(batches), state])]
 
 
 @dataclasses.dataclass
 class Round:
     position: int
     """How many batches of the pass all ranks together have had, this round included."""
-    present: Sequence[bool]
+    present: list[bool]
     """Which ranks have a batch of their own. The others get a repeat."""
     last: bool = False
-    bookmark: tuple[Any, States] | None = None
-    """A stateful dataset's state and the private random numbers, just after this round."""
+    bookmark: Bookmark | None = None
     samples: int | None = None
     """In this rank's batch, where its indices tell."""
+    failures: Sequence[Failure] = ()
+    """To be raised on this rank before its batch."""
+    empty: bool = False
+    """Whether every rank knows that all of its batches failed, so that none gets a repeat."""
 
 
 Dealt = Iterator[tuple[Round, Any]]
@@ -48,6 +67,16 @@ class Pass(abc.ABC):
     """The latest that the loop has received."""
     fingerprint: int | None = None
     """Of the first batch. It shows whether a replay, or another rank, sees the same order."""
+    start_state: Any = None
+    """A stateful dataset's, when the pass began."""
+    resumed: bool = False
+    with_gradients: bool = True
+    """The grad mode in which the loop began it."""
+    token: Any = None
+    """The listener's name for it."""
+    running: bool = True
+    exhausted: bool = False
+    drawn: int = 0
     drawn_at: int = 0
     counters: dict[str, int] = dataclasses.field(default_factory=dict)
     """As they were when the pass began."""
@@ -58,8 +87,16 @@ class Pass(abc.ABC):
     def deal(self) -> Dealt:
         """This rank's batches from `self.round` on."""
 
+    @property
+    def at_first_batch(self) -> bool:
+        return not self.exhausted and self.round.position <= self.parts.world_size
+
+    def leave(self) -> None:
+        if not self.at_first_batch:
+            self.randomness.settle()
+
     def real_rows(self) -> tuple[int, list[int]] | None:
-        if self.parts.splitter is None:
+        if self.parts.splitter is None or not all(self.round.present):
             return None
         return self.parts.real_rows(self.round.position // self.parts.world_size - 1)
 
@@ -97,11 +134,10 @@ class Pass(abc.ABC):
 
     def _check_replay(self, fingerprint: int) -> None:
         if self.fingerprint not in (None, fingerprint):
-            warnings.warn(
+            warn(
                 f"Epoch {self.epoch} does not replay in the order that was saved, so some samples "
                 "will repeat and others be missed. The data changed, or the sampler or dataset "
-                "keeps state of its own: derive its order from set_epoch or a random generator.",
-                stacklevel=2,
+                "keeps state of its own: derive its order from set_epoch or a random generator."
             )
         self.fingerprint = fingerprint
 
@@ -115,20 +151,5 @@ def mark_last(dealt: Dealt) -> Dealt:
         current = following
 
 
-def fingerprint_of(tree: Any) -> int:
-    checksum = 0
-
-    def add(leaf: Any) -> Any:
-        nonlocal checksum
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
-            content: Any = leaf.detach().cpu().flatten().clone().view(torch.uint8).numpy()
-        elif isinstance(leaf, (str, bytes, int, float)):
-            content = ascii(leaf).encode()
-        else:  # Its repr may hold an address.
-            plain = hasattr(leaf, "tobytes") and getattr(leaf, "dtype", None) != "O"
-            content = leaf.tobytes() if plain else b""
-        checksum = zlib.crc32(content, checksum)
-        return leaf
-
-    map_leaves(add, tree)
-    return checksum
+def fingerprint_of_batches(batches: list[Any]) -> int:
+    return fingerprint_of([batch for batch in batches if not isinstance(batch, Failure)])

@@ -22,10 +22,19 @@ class PassRandomness:
         self.private: States = []
         self._agree = agree
         self._stage = 0
+        self._fork_is_known = self._began_here = False
 
-    def seek(self, forked: States, private: States) -> None:
+    def resume(self, forked: States, private: States) -> None:
+        """Take up what a saved pass had drawn, so that `settle` does what it would have there."""
+        self.forked, self.private, self._fork_is_known = forked, private, True
+
+    def seek(self, private: States) -> None:
         """Go on from the middle of a pass, with no replay."""
-        self.forked, self.private, self._stage = forked, private, 2
+        self.private, self._stage = private, 2
+
+    def rewind(self) -> None:
+        """Start over, with the numbers that were agreed on."""
+        self._stage = 0
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -34,17 +43,21 @@ class PassRandomness:
         fresh = len(self.starts) <= stage < 2
         if fresh:
             self.starts.append(self._agree(outer))
+            self._began_here = True
         start = self.starts[stage] if stage < 2 else self.private
         self.generators.restore(start, outer)
         try:
             yield
         finally:
-            self.private = self.generators.capture()
-            self.generators.restore(outer, self.private)
-            if stage < 2:
-                self.forked = self.private
-            if fresh:
-                self.generators.advance(start, self.private)
+            drawn = self.generators.capture()
+            self.generators.restore(outer, drawn)
+            replays = self._fork_is_known and not fresh
+            if stage or not replays:
+                self.private = drawn
+            if stage < 2 and not replays:
+                self.forked = drawn
+            if fresh or (stage == 1 and self._began_here):
+                self.generators.advance(start, drawn)
 
     def settle(self) -> None:
         """Move the generators past the private draws, so that the next pass gets new ones."""

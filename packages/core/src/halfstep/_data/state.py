@@ -5,7 +5,7 @@ from typing import Any
 
 from halfstep._data.generators import Generators
 from halfstep._data.parts import LoaderParts, length_of
-from halfstep._data.passes import Pass, Round
+from halfstep._data.passes import Bookmark, Pass, Round
 
 _PASS_KEYS = {"position", "last", "split", "given_epochs", "fingerprint", "starts", "bookmark"}
 
@@ -20,6 +20,7 @@ def describe_setup(parts: LoaderParts) -> dict[str, Any]:
         "stateful": parts.stateful,
         "workers": parts.loader.num_workers,
         "world_size": parts.world_size,
+        "own_share": parts.split is False,
     }
 
 
@@ -27,7 +28,7 @@ def describe_pass(current: Pass) -> dict[str, Any]:
     randomness, latest = current.randomness, current.round
     encode = randomness.generators.encode
     # After the last round the source has been read to its end, so the present is the bookmark.
-    bookmark = (None, randomness.private) if latest.last else latest.bookmark
+    bookmark = Bookmark(None, randomness.private) if latest.last else latest.bookmark
     return {
         "position": latest.position,
         "last": latest.last,
@@ -37,10 +38,16 @@ def describe_pass(current: Pass) -> dict[str, Any]:
         "starts": [encode(start) for start in randomness.starts],
         "bookmark": bookmark
         and {
-            "dataset": bookmark[0],
+            "dataset": bookmark.dataset,
+            "following": bookmark.sign(),
             "forked": encode(randomness.forked),
-            "private": encode(bookmark[1]),
+            "private": encode(bookmark.private),
         },
+        "drawn": None
+        if bookmark
+        else {"forked": encode(randomness.forked), "private": encode(randomness.private)},
+        "start_state": current.start_state,
+        "with_gradients": current.with_gradients,
     }
 
 
@@ -50,16 +57,22 @@ def resume_pass(current: Pass, saved: Mapping[str, Any], setup: Mapping[str, Any
     decode = randomness.generators.decode
     randomness.starts = [decode(start) for start in saved["starts"]]
     current.given_epochs = saved["given_epochs"]
-    position = saved["position"]
-    if setup["batch_size"] != parts.batch_size:
+    current.resumed, current.start_state = True, saved.get("start_state")
+    position, same_batches = saved["position"], setup["batch_size"] == parts.batch_size
+    if not same_batches:
         position = position * setup["batch_size"] // parts.batch_size
     elif setup["world_size"] == parts.world_size or not (saved["split"] or current.split):
-        current.fingerprint = saved["fingerprint"]
         current.split = saved["split"]
-    current.round = Round(position, (), saved["last"])
+        # Format 1 held rank 0's for every stream, and 0 for a batch of the user's own class.
+        if "start_state" in saved or not (parts.streams and current.split):
+            current.fingerprint = saved["fingerprint"] or None
+    current.round = Round(position, [], saved["last"])
+    if drawn := saved["bookmark"] or saved.get("drawn"):
+        randomness.resume(decode(drawn["forked"]), decode(drawn["private"]))
     if bookmark := saved["bookmark"]:
-        randomness.seek(decode(bookmark["forked"]), decode(bookmark["private"]))
-        current.round.bookmark = (bookmark["dataset"], randomness.private)
+        expected = bookmark.get("following")
+        expected = expected if same_batches or expected is None else [0, 0]
+        current.round.bookmark = Bookmark(bookmark["dataset"], randomness.private, None, expected)
 
 
 def check_pass(
@@ -68,26 +81,32 @@ def check_pass(
     """Raise if the epoch in progress cannot go on here, and list how it would differ."""
     if missing := _PASS_KEYS - set(saved):
         raise KeyError(*missing)
-    bookmark = saved["bookmark"]
+    drawn = saved["bookmark"] or saved.get("drawn")
     if any(len(start) != len(generators) for start in saved["starts"]):
         raise Misfit(
             "The loader was saved in the middle of an epoch, with other random generators. "
             "Pass `generator=` to the loader and its sampler as the saved run did."
         )
-    for states in (*saved["starts"], *(bookmark[k] for k in ("forked", "private") if bookmark)):
+    for states in (*saved["starts"], *(drawn[k] for k in ("forked", "private") if drawn)):
         generators.decode(states)
     if not isinstance(saved["position"], int) or saved["position"] < 0:
         raise TypeError(f"the position is {saved['position']!r}")
-    now = describe_setup(parts)
+    now, setup = describe_setup(parts), {"own_share": False, **setup}
     changed = {key for key in now if setup[key] != now[key]}
     fatal = changed & {"samples", "streams", "stateful"}
     if "batch_size" in changed and not (setup["batch_size"] and now["batch_size"]):
         fatal.add("batch_size")
-    if "world_size" in changed and saved["split"] and parts.streams:
+    own_share = setup["own_share"] or now["own_share"]
+    if "world_size" in changed and (own_share or (saved["split"] and parts.streams)):
         fatal.add("world_size")
+    if "own_share" in changed and saved["split"] != parts.splits:
+        fatal.add("own_share")
     if fatal and not saved["last"]:
         differences = ", ".join(
-            f"{key} was {setup[key]} and is {now[key]}" for key in sorted(fatal)
+            f"split=False was {'added' if now[key] else 'removed'}"
+            if key == "own_share"
+            else f"{key} was {setup[key]} and is {now[key]}"
+            for key in sorted(fatal)
         )
         raise Misfit(
             f"The loader was saved in the middle of an epoch, which cannot go on: {differences}. "

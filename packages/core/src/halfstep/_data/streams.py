@@ -1,32 +1,39 @@
 """A pass over batches that can only be iterated: each rank reads them all, and keeps its own."""
 
+import collections
 import contextlib
+import copy
 import itertools
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
+from halfstep._data.failures import Failure, attempts
 from halfstep._data.generators import mix
-from halfstep._data.passes import Dealt, Pass, Round, fingerprint_of, mark_last
+from halfstep._data.passes import Bookmark, Dealt, Pass, Round, fingerprint_of_batches, mark_last
+from halfstep._data.shares import IF_SPLIT
+from halfstep._errors import warn
 
 
 class StreamPass(Pass):
     def deal(self) -> Dealt:
-        if self.round.bookmark:
-            self.parts.load_dataset_state(self.round.bookmark[0])
-        with self.randomness.active():
-            batches = self._open()
-        return mark_last(self._rounds(batches))
+        if bookmark := self.round.bookmark:
+            self.parts.load_dataset_state(bookmark.dataset)
+        elif not self.resumed:
+            self.start_state = self.parts.early_dataset_state()
+        self._read_early: collections.deque[Bookmark] = collections.deque()
+        return mark_last(self._rounds(None if bookmark else self._open()))
 
     def _open(self) -> Iterator[Any]:
         loader = self.parts.loader
-        if self.parts.custom_iteration:
-            return iter(loader)
-        if not self.round.bookmark:
+        if not self.number:
+            self.workers.retire()  # The first pass has the seeds that workers start with.
+        with self.randomness.active():
+            if self.parts.custom_iteration:
+                return attempts(iter(loader), in_workers=False)
             self.workers.draw_seed()
-        own_seed = mix(self._worker_seed(), self.rank) if self.parts.splits else None
-        orders = self._orders() if loader.persistent_workers else None
-        return self.workers.start(orders, own_seed)
+            own_seed = mix(self._worker_seed(), self.rank) if self.parts.splits else None
+            orders = self._orders() if loader.persistent_workers else None
+            return attempts(self.workers.start(orders, own_seed), bool(loader.num_workers))
 
     def _orders(self) -> Iterator[Any]:
         """Workers that persist are seeded for each later pass, as new ones could not match them."""
@@ -37,48 +44,148 @@ class StreamPass(Pass):
         first = [self._order(blank, base + worker) for worker in range(count)]
         return itertools.chain(first, itertools.repeat(blank))
 
-    def _rounds(self, batches: Iterator[Any]) -> Dealt:
-        position, size = self.round.position, self.parts.world_size
-        if not self.round.bookmark:
-            with self.randomness.active():
-                first = list(itertools.islice(batches, 1))
-            self._compare_streams(fingerprint_of(first))
-            batches = itertools.islice(itertools.chain(first, batches), self._to_skip, None)
-        group: list[Any] = []
+    # Finding the place. A dataset's own state counts only as far as its batches bear it out.
+
+    def _from_bookmark(self, bookmark: Bookmark) -> Iterator[Any]:
+        self.parts.load_dataset_state(bookmark.dataset)
+        self.randomness.seek(bookmark.private)
+        batches = self._open()
+        self.randomness.seek(bookmark.private)  # To open it drew a seed.
+        return batches
+
+    def _from_proven_bookmark(self, bookmark: Bookmark) -> Iterator[Any] | None:
+        """It must lead to the saved run's next round and state, and the stream must go on.
+
+        At the very end, a shuffle buffer that was left out can give that round by chance.
+        """
+        if bookmark.expected is None:
+            return self._from_bookmark(bookmark)
+        if not (count := bookmark.expected[0]):
+            return None
+        batches, read, marks = self._from_bookmark(bookmark), [], []
+        for _ in range(count + 1):
+            read += self._first(batches)[0]
+            marks.append(Bookmark(self.parts.dataset_state(), self.randomness.private))
+        if read and (first := fingerprint_of_batches(read[:1])) != self.fingerprint:
+            self.parts.resumed_at = first
+        found = Bookmark(None, [], (read[:count], marks[count - 1].dataset)).sign()
+        if len(read) <= count or found != list(bookmark.expected):
+            return None
+        self._read_early.extend(marks)
+        return itertools.chain(read, batches)
+
+    def _from_start(self, opened: Iterator[Any] | None) -> tuple[list[Any], Iterator[Any]]:
+        """The first batch and the rest.
+
+        Some streams go on from a loaded state where the live one would have begun anew: some of
+        them once, and some until they are given another state.
+        """
+        parts = self.parts
+        first, rest = self._reopen(self.start_state) if opened is None else self._first(opened)
+        if parts.state_was_loaded and not (first and self._is_first_batch(first)):
+            first, rest = self._reopen(None)
+            if not self._is_first_batch(first):
+                first, rest = self._reopen(parts.first_state)
+            if not (first or self.split):
+                warn(
+                    f"{type(parts.loader.dataset).__name__} yields nothing since its state was "
+                    "loaded. If it should start over, let load_state_dict apply to one pass only."
+                )
+        return first, rest
+
+    def _reopen(self, state: Any) -> tuple[list[Any], Iterator[Any]]:
+        if state is not None:
+            self.parts.load_dataset_state(state)
+        self.randomness.rewind()
+        return self._first(self._open())
+
+    def _first(self, batches: Iterator[Any]) -> tuple[list[Any], Iterator[Any]]:
+        with self.randomness.active():
+            return list(itertools.islice(batches, 1)), batches
+
+    def _is_first_batch(self, first: list[Any]) -> bool:
+        found = fingerprint_of_batches(first)
+        return found == self.fingerprint if self.fingerprint else found != self.parts.resumed_at
+
+    def _find_place(self, opened: Iterator[Any] | None) -> tuple[Iterator[Any], list[Any]]:
+        """The batches from `self.round` on, and the one before them if that was read."""
+        bookmark = self.round.bookmark
+        if bookmark and (rest := self._from_proven_bookmark(bookmark)):
+            self._compare_ranks(None)
+            return rest, []
+        first, rest = self._from_start(opened)
+        fingerprint, saved = fingerprint_of_batches(first), self.fingerprint
+        self._compare_ranks(fingerprint)
+        self._check_replay(fingerprint)
+        if bookmark and saved not in (None, fingerprint):
+            return self._from_bookmark(bookmark), []  # Nothing comes closer.
+        batches = itertools.chain(first, rest)
+        before: list[Any] = []
+        with self._reading():
+            for batch in itertools.islice(batches, self._to_skip):
+                before = before if isinstance(batch, Failure) else [batch]
+        return batches, before
+
+    def _compare_ranks(self, fingerprint: int | None) -> None:
+        if self.split or self.parts.split:
+            return
+        if len(set(self.exchange(fingerprint)) - {None}) > 1:
+            self.split = True
+            warn(
+                f"{type(self.parts.loader.dataset).__name__} gives each rank different data, so it "
+                f"is taken to shard itself. {IF_SPLIT} If not, seed it alike on all ranks."
+            )
+
+    # Dealing
+
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
         # Workers have generators of their own.
         in_workers = self.parts.loader.num_workers and not self.parts.custom_iteration
+        return contextlib.nullcontext() if in_workers else self.randomness.active()
+
+    def _rounds(self, opened: Iterator[Any] | None) -> Dealt:
+        batches, spare = self._find_place(opened)
+        latest, size = self.round, self.parts.world_size
         while True:
-            with contextlib.nullcontext() if in_workers else self.randomness.active():
-                earlier, group = group, list(itertools.islice(batches, self._width))
+            with self._reading():
+                group = list(itertools.islice(batches, self._width))
                 state = self.parts.dataset_state()
+            mark, early = Bookmark(state, self.randomness.private), self._read_early
+            if early and len(marks := [early.popleft() for _ in group if early]) == len(group):
+                mark = marks[-1]
+            if latest.bookmark:
+                latest.bookmark.following = group, mark.dataset
+            loaded = [not isinstance(batch, Failure) for batch in group]
+            if size > 1 and any(loaded):
+                spare = [_own_copy(group[loaded.index(True)])]
             if self.split:
-                present, group = self._keep_in_step(group, earlier)
+                count, present, spare = self._keep_in_step(loaded, spare)
             else:
-                present = [rank < len(group) for rank in range(size)]
-            if not any(present):
+                count, present = len(group), loaded + [False] * (size - len(group))
+            if not count:
                 return
-            position += size if self.split else len(group)
-            bookmark = (state, self.randomness.private) if self.parts.stateful else None
-            yield Round(position, present, bookmark=bookmark), group[self.rank % len(group)]
+            latest = Round(latest.position + count, present, empty=not any(present))
+            latest.failures = [batch for batch in group if isinstance(batch, Failure)]
+            if self.parts.stateful:
+                latest.bookmark = mark
+            if present[self.rank]:
+                yield latest, group[self.rank % self._width]
+            else:
+                yield latest, None if latest.empty else _own_copy(spare[0])
 
-    def _keep_in_step(self, group: list[Any], earlier: list[Any]) -> tuple[list[bool], list[Any]]:
-        """Who still has a batch, and this rank's or else one to repeat."""
-        counts = self.exchange((len(group), len(earlier)))
-        present = [bool(now) for now, _ in counts]
-        if any(present) and (0, 0) in counts:
+    def _keep_in_step(
+        self, loaded: list[bool], spare: list[Any]
+    ) -> tuple[int, list[bool], list[Any]]:
+        """How far the position moves, who has a batch, and one for this rank to repeat."""
+        reports = self.exchange((bool(loaded), any(loaded), bool(spare)))
+        running, present, supplied = map(list, zip(*reports, strict=True))
+        if any(present) and not all(supplied):
             lender = present.index(True)
-            borrowed = self.exchange(group if self.rank == lender else None)[lender]
-            return present, group or earlier or borrowed
-        return present, group or earlier
+            borrowed = self.exchange(spare if self.rank == lender else None)[lender]
+            spare = spare or borrowed
+        return len(reports) * any(running), present, spare
 
-    def _compare_streams(self, fingerprint: int) -> None:
-        fingerprints = self.exchange(fingerprint)
-        self._check_replay(fingerprints[0])
-        if not self.split and len(set(fingerprints)) > 1:
-            self.split = True
-            warnings.warn(
-                f"{type(self.parts.loader.dataset).__name__} gives each rank different data, so "
-                "it is taken to shard itself. If it does, set its `num_replicas` to the world size "
-                "to silence this. If it does not, seed it alike on all ranks.",
-                stacklevel=2,
-            )
+
+def _own_copy(batch: Any) -> Any:
+    """A loop may pop the labels from a batch that has yet to serve as a filler."""
+    return copy.copy(batch) if isinstance(batch, MutableMapping) else batch

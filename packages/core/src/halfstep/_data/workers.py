@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from halfstep._data.generators import as_bytes, as_tensor
+from halfstep._data.failures import Failure
+from halfstep._data.generators import Generators, as_bytes, as_tensor
 from halfstep._data.parts import LoaderParts
 
 
@@ -29,6 +30,10 @@ class Workers:
             self.seed_state = as_bytes((loader.generator or torch.default_generator).get_state())
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
 
+    def retire(self) -> None:
+        """The next pass gets new workers. These stop when no pass uses them any more."""
+        self._persistent, self._feed = None, _Feed()
+
     def start(self, indices: Iterator[Any] | None, seed: int | None) -> Iterator[Any]:
         """Load `indices`, or else the loader's own. `seed` replaces the workers' usual one."""
         loader = self._persistent
@@ -47,6 +52,34 @@ class Workers:
                 vars(loader)[self._parts.index_field] = feed
             self._persistent = loader if loader.persistent_workers else None
         return iter(loader)
+
+
+def load_apart(parts: LoaderParts, batches: list[Any]) -> list[Any]:
+    """Load these batches of indices outside any pass, with the same random numbers on all ranks.
+
+    A dataset that is meant for workers is not touched in this process: it may open files lazily.
+    """
+    loader = copy.copy(parts.loader)
+    workers = min(loader.num_workers, 1)
+    vars(loader).update(
+        {parts.index_field: [Order(each, 0, None) if workers else each for each in batches]},
+        num_workers=workers,
+        persistent_workers=False,
+        generator=torch.Generator(),
+        _iterator=None,
+    )
+    generators = Generators([loader.dataset, loader.collate_fn])
+    before, loaded = generators.capture(), []
+    try:
+        generators.seed(0)
+        for batch in loader:
+            loaded.append(batch)
+            generators.seed(0)
+    except Exception as error:
+        loaded += [Failure(error)] * (len(batches) - len(loaded))
+    finally:
+        generators.restore(before)
+    return loaded
 
 
 class Order:

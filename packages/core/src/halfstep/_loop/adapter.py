@@ -13,6 +13,7 @@ from halfstep._loop import habits
 from halfstep._loop.batches import Batches, Pass
 from halfstep._loop.clips import Clip
 from halfstep._loop.follower import Reading
+from halfstep._loop.looks import Looks
 from halfstep._loop.stepper import Stepper, require_same
 from halfstep._loop.unprepared import OtherOptimizers
 from halfstep._protocols import Backend, Scaler
@@ -44,6 +45,8 @@ class LoopAdapter:
         self._just_closed: bool | None = None
         """What `closes_window` keeps answering between a step and the loader's next batch."""
         self._reads_sync = False
+        self.looks: Looks | None = None
+        """From a load until the next loss."""
 
     def backward(
         self, loss: Tensor, weight: object, last: bool | None, options: Mapping[str, Any]
@@ -55,7 +58,7 @@ class LoopAdapter:
         filler = bool(readings) and all(reading.filler for reading in readings.values())
         for stepper in steppers:
             stepper.before_backward(several=len(steppers) > 1)
-        self._just_closed = None
+        self._just_closed = self.looks = None
         if last is None and engine.reducers:
             closes = any(reading.closes for reading in readings.values())
             last = closes or any(stepper.full for stepper in steppers)
@@ -201,6 +204,9 @@ class LoopAdapter:
                 readings[stepper] = reading
             if settings.weighted:
                 stepper.follower.warn_of_doubt(origin, reading, counts=settings.size > 1)
+        for batch in (*origin.batches, *(reading.batch for reading in readings.values())):
+            if batch.of.running:
+                batch.of.trained = batch.of.source.trains = True
         return readings
 
     def _weigh(self, weight: object) -> Number:
@@ -226,25 +232,26 @@ class LoopAdapter:
         if any(stepper.follower.source is current.source for stepper in self.steppers):
             self._just_closed = None
 
-    def pass_ended(self, current: Pass, exhausted: bool) -> bool | None:
-        """Return whether the loop stepped during that pass, or None if it has never stepped."""
+    def pass_ended(self, current: Pass, exhausted: bool) -> None:
+        stepped = [s for s in self.steppers if s.follower.stepped_during(current)]
+        current.stepped = bool(stepped)
         self.batches.end(current, exhausted)
         self.batch_drawn(current)
         unfinished = [s for s in self.steppers if s.window.ended.micro_batches]
         if not exhausted and any(s.follower.was_cut_short(current) for s in unfinished):
             habits.warn_of_shorter_loader()
         # The loop passed over the last batch, or stepped on it more than once.
-        unfinished = [s for s in unfinished if exhausted and s.follower.ends_with(current)]
+        measured = current.resumed and not stepped and current.evaluated is not None
+        ends = exhausted and not measured
+        unfinished = [s for s in unfinished if ends and s.follower.ends_with(current)]
         if any(stepper.edits_gradients for stepper in unfinished):
             habits.warn_of_missed_edit(left_open=True)
         elif unfinished:
             if self._reads_sync:
                 habits.warn_of_missed_sync()
             self.close_early(unfinished)
-        stepped = [s for s in self.steppers if s.follower.stepped_during(current)]
         for stepper in stepped:
             stepper.schedulers.forget()  # a scheduler that ticks once per epoch is right as it is
-        return bool(stepped) if any(stepper.steps for stepper in self.steppers) else None
 
     # Setting up
 
@@ -278,7 +285,7 @@ class LoopAdapter:
                 )
 
     def after_load(self) -> None:
-        self._just_closed = None
+        self._just_closed, self.looks = None, Looks()
         self.others.start_over()
 
     def resize(self, accumulate: Accumulate) -> None:

@@ -5,7 +5,7 @@ leads from a loss back to them. No tensor is changed or kept alive for that.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -20,6 +20,8 @@ class Source:
     """One prepared loader."""
 
     closes_windows: bool = True
+    trains: bool = False
+    """Whether a loss has come from one of its passes while that was running."""
 
 
 @dataclass(eq=False)
@@ -28,14 +30,24 @@ class Pass:
 
     source: Source
     began_at: int
+    resumed: bool = False
+    first_drawn_at: int = 0
     drawn_at: int = 0
     drawn: int = 0
     running: bool = True
     complete: bool = False
     """Whether its last batch has been drawn."""
-    first_filler: int | None = None
-    first_uneven: int | None = None
-    """The first batch in whose round any rank has a filler."""
+    fillers: set[int] = field(default_factory=set)
+    uneven: set[int] = field(default_factory=set)
+    """The batches in whose rounds any rank has a filler."""
+    trained: bool = False
+    """Whether a loss came from it while it was running."""
+    stepped: bool = False
+    """Once it has ended, whether the loop stepped in the course of it."""
+    outlived: bool = False
+    """Whether its epoch is over because another loader ran out, as under `zip`."""
+    epoch_ended_at: int | None = None
+    """When a pass that the loop trained with last ran out beside it."""
     evaluated: int | None = None
     """The latest batch that a model was evaluated on."""
 
@@ -55,11 +67,11 @@ class Batch(NamedTuple):
 
     @property
     def filler(self) -> bool:
-        return self.of.first_filler is not None and self.number >= self.of.first_filler
+        return self.number in self.of.fillers
 
     @property
     def uneven(self) -> bool:
-        return self.of.first_uneven is not None and self.number >= self.of.first_uneven
+        return self.number in self.of.uneven
 
     @property
     def evaluated(self) -> bool:
@@ -85,19 +97,20 @@ class Batches:
         self._owners: Any = WeakIdKeyDictionary()
         self._mark: object | None = None
 
-    def begin(self, source: Source) -> Pass:
-        self.running.append(Pass(source, self.time))
+    def begin(self, source: Source, resumed: bool) -> Pass:
+        self.running.append(Pass(source, self.time, resumed))
         return self.running[-1]
 
     def draw(self, current: Pass, contents: Any, last: bool, filler: bool, uneven: bool) -> Any:
         """Note a batch, and return it with tensors that no other batch has."""
         self.time += 1
         current.drawn, current.drawn_at, current.complete = current.drawn + 1, self.time, last
+        current.first_drawn_at, current.outlived = current.first_drawn_at or self.time, False
         batch = current.newest
-        if filler and current.first_filler is None:
-            current.first_filler = batch.number
-        if uneven and current.first_uneven is None:
-            current.first_uneven = batch.number
+        if filler:
+            current.fillers.add(batch.number)
+        if uneven:
+            current.uneven.add(batch.number)
 
         def register(leaf: Any) -> Any:
             if _can_be_a_batch(leaf):
@@ -109,10 +122,23 @@ class Batches:
     def end(self, current: Pass, exhausted: bool) -> None:
         if exhausted:
             self.exhausted_at = self.time
+            for other in self.running:
+                if other.source is not current.source:
+                    other.outlived |= self._are_zipped(current, other)
+                    if current.stepped or current.resumed:
+                        other.epoch_ended_at = self.time
+        else:
+            current.outlived |= current.epoch_ended_at == self.time
         current.running = False
         self.running.remove(current)
         if current.complete:
             self.ended[current.source] = current
+
+    def _are_zipped(self, exhausted: Pass, other: Pass) -> bool:
+        """`zip` opens all its loaders before it draws, and draws in the order that it opened."""
+        opened_later = self.running.index(other) > self.running.index(exhausted)
+        drawn_later = not other.drawn or 0 < exhausted.first_drawn_at < other.first_drawn_at
+        return other.began_at == exhausted.began_at and opened_later == drawn_later
 
     def forget(self, source: Source) -> None:
         self.sources.remove(source)

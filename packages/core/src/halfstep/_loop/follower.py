@@ -127,6 +127,13 @@ class Follower:
     def has_new_batch(self) -> bool:
         return any(self.source in (None, each.source) for each in self._drawn_since_step())
 
+    def holds_batches(self) -> bool:
+        """Whether the loop has drawn batches ahead, or kept them, that it has yet to train on."""
+        place = self._place
+        if place is None or not (place.cached or self.draws_ahead):
+            return False
+        return 0 <= place.number < place.of.drawn - 1
+
     def _drawn_since_step(self) -> list[Pass]:
         return [each for each in self._batches.running if each.drawn_at > (self._stepped_at or 0)]
 

@@ -31,6 +31,8 @@ def capture(loop: LoopAdapter) -> dict[str, Any]:
             for stepper in loop.steppers
         ],
         "batch_drawn": any(stepper.follower.has_new_batch() for stepper in loop.steppers),
+        "batches_held": any(stepper.follower.holds_batches() for stepper in loop.steppers),
+        "trains_on": [source.trains for source in loop.batches.sources],
     }
 
 
@@ -61,7 +63,11 @@ def restore(loop: LoopAdapter, own_state: Mapping[str, Any], saved: Saved) -> li
         stepper.load_state_dict(own)
         stepper.clips = list(map(clip_from, own["clips"]))
         stepper.usual_clips = list(map(clip_from, own["usual_clips"]))
+    for source, trains in zip(loop.batches.sources, state.get("trains_on", ()), strict=False):
+        source.trains = bool(trains)
     loop.after_load()
+    if state.get("batches_held"):
+        notes.append("the loop held batches that it had drawn ahead or kept, which are left out")
     if not loop.manual and any(s.window.reached and not s.awaits_zero_grad for s in steppers):
         notes.append("it was saved after a backward, so optimizer.step() is still to be called")
     elif state["batch_drawn"] and not any(s.micro_batch.backwards for s in steppers):
@@ -71,6 +77,7 @@ def restore(loop: LoopAdapter, own_state: Mapping[str, Any], saved: Saved) -> li
 
 def way_back(loop: LoopAdapter) -> Callable[[], None]:
     owners = [loop, *loop.steppers, *(stepper.follower for stepper in loop.steppers)]
+    owners += loop.batches.sources
     fields = [(owner, dict(vars(owner))) for owner in owners]
     undo_engine = saving.way_back(loop.engine)
 

@@ -38,16 +38,28 @@ class Preparer:
         self._prepared: dict[int, tuple[Any, Any]] = {}
         self._feeds: dict[PreparedLoader, Feed] = {}
 
-    def prepare(self, objects: Sequence[Any], close_window: bool | None) -> list[Any]:
+    def prepare(
+        self, objects: Sequence[Any], close_window: bool | None, split: bool | None
+    ) -> list[Any]:
         originals = [_original(each) for each in objects]
         new = {id(each): each for each in originals if id(each) not in self._prepared}
         new.pop(id(None), None)
         self._check(list(new.values()))
-        if close_window is not None and not any(map(is_loader, originals)):
-            raise ValueError("close_window is an option for loaders, and this call has none.")
+        loaders = [each for each in originals if is_loader(each)]
+        for name, value in ("close_window", close_window), ("split", split):
+            if value is not None and not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
+            if value is not None and not loaders:
+                raise ValueError(f"{name} is an option for loaders, and this call has none.")
+        earlier = (self._prepared[id(each)][1] for each in loaders if id(each) not in new)
+        if split is not None and any(each._parts.split is not split for each in earlier):
+            raise ValueError(
+                f"This loader is already prepared, without split={split}. Pass that the first "
+                "time, or call rt.release on the loader."
+            )
         # Optimizers first, so that a model is known to train before it is moved or sharded.
         for original in sorted(new.values(), key=lambda each: not isinstance(each, Optimizer)):
-            self._prepared[id(original)] = (original, self._wrap(original))
+            self._prepared[id(original)] = (original, self._wrap(original, split))
         prepared = [None if each is None else self._prepared[id(each)][1] for each in originals]
         for each in prepared:
             if close_window is not None and isinstance(each, PreparedLoader):
@@ -123,7 +135,7 @@ class Preparer:
         if self.options.weights == "keep" and job.loop.engine.units.scaling:
             refuse_fp16(p for each in optimizers for g in each.param_groups for p in g["params"])
 
-    def _wrap(self, original: Any) -> Any:
+    def _wrap(self, original: Any, split: bool | None) -> Any:
         job, options = self.job, self.options
         if isinstance(original, nn.Module):
             job.models.append(module := self.wiring.add_model(original))
@@ -137,10 +149,12 @@ class Preparer:
             job.schedulers.append(PreparedScheduler(original))
             return job.schedulers[-1]
         feed = Feed(job.loop)
-        job.loaders.append(PreparedLoader(original, job.backend, feed))
+        loader = PreparedLoader(original, job.backend, feed, split)
+        loader._agree_on_length()  # now, since a schedule may be sized by it
+        job.loaders.append(loader)
         job.loop.batches.sources.append(feed.source)
-        self._feeds[job.loaders[-1]] = feed
-        return job.loaders[-1]
+        self._feeds[loader] = feed
+        return loader
 
     def _unwrap(self, prepared: Any) -> None:
         job = self.job

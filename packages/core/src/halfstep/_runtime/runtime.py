@@ -140,14 +140,15 @@ class Runtime:
                 raise AttributeError(f"A Runtime has no setting {name!r}.{hint}")
         super().__setattr__(name, value)
 
-    def prepare(self, *objects: Any, close_window: bool | None = None) -> Any:
+    def prepare(
+        self, *objects: Any, close_window: bool | None = None, split: bool | None = None
+    ) -> Any:
         """Prepare models, optimizers, schedulers and loaders, and return them in their order.
 
-        With `close_window=False`, windows run on across the epochs of this call's loaders.
+        With `close_window=False`, windows run on across the epochs of this call's loaders. With
+        `split=False`, each of them already holds this rank's share of the data.
         """
-        if close_window is not None and not isinstance(close_window, bool):
-            raise TypeError(f"close_window must be True or False, not {close_window!r}.")
-        prepared = self._preparer.prepare(objects, close_window)
+        prepared = self._preparer.prepare(objects, close_window, split)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def release(self, *objects: Any) -> None:
