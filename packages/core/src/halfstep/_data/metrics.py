@@ -73,8 +73,12 @@ class Metrics:
         if current and current.drawn_at != calls.drawn_at:
             calls.drawn_at, calls.in_round = current.drawn_at, 0
         calls.in_round += 1
-        own = lists_in(x), current and current.round.samples
-        ranks = exchange(self._collectives, _WithoutRepeats.operation, own)
+        present = current is None or current.round.present[self._collectives.rank]
+        own = lists_in(x), current and current.round.samples, present
+        reports = exchange(self._collectives, _WithoutRepeats.operation, own)
+        ranks = [(lists, samples) for lists, samples, _ in reports]
+        if current:  # A rank whose sample raised has a filler that the others do not know of.
+            current.round.present = [present for *_, present in reports]
         results: set[str] = set()
         for name in dict.fromkeys(name for lists, _ in ranks for name in lists):
             if name.startswith(tuple(f"{outer}[" for outer in results)):
@@ -111,9 +115,8 @@ class _WithoutRepeats(Gather):
                     f"{size} samples, but the rows number {by_rank([len(p) for p in parts])}. Pass "
                     "one row per sample, or remove the sampler: a prepared loader shards itself."
                 )
-        return super().join(
-            name, [p for rank, p in enumerate(parts) if not current.is_filler(rank)]
-        )
+        kept = [part for rank, part in enumerate(parts) if not current.is_filler(rank)]
+        return super().join(name, kept) if kept else super().join(name, parts)[:0]
 
     def _interleave(self, parts: list[Any]) -> Any:
         """Undo a DistributedSampler, which deals out single samples in turn."""
