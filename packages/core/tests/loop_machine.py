@@ -79,7 +79,7 @@ setups = st.builds(
     drawing=one_of(*["plain"] * 4, *IN_STEP, *AHEAD),
     slices=one_of(1, 1, 2, 3),
     transformed=seldom,
-    second_loader=one_of(None, None, "endless", "zipped"),
+    second_loader=one_of(None, None, "endless", "zipped", "longer"),
     second_loss=one_of(None, "after", "before"),
 ).map(coherent)
 shares = st.builds(
@@ -107,7 +107,7 @@ class LoopMachine(RuleBasedStateMachine):
         super().__init__()
         self.ranks, self.oracle = ranks, None
         self.position = 0  # how many batches the loop's body has had in this epoch
-        self.trained_in_epoch = False
+        self.trained_in_epoch = self.has_trained = self.just_resumed = False
         self.has_stepped = self.has_clipped = self.read_sync_gradients = False
         self.heard, self.allowed_warnings, self.mismatch = set(), 0, None
 
@@ -153,6 +153,12 @@ class LoopMachine(RuleBasedStateMachine):
     def between_windows(self):
         return not self.oracle.micro_batches and not self.may_only_warn
 
+    @property
+    def can_look(self):
+        """After a load, an epoch with nothing left has no batch to look at."""
+        in_step = self.setup.loader_prepared and self.setup.drawing in IN_STEP
+        return in_step and self.has_trained and not (self.just_resumed and self.on_last_batch)
+
     # The loop
 
     @rule(micros=some_micro_batches)
@@ -174,7 +180,7 @@ class LoopMachine(RuleBasedStateMachine):
         # pass without any step one of training, which could close what a `break` left open.
         tells = self.setup.drawing in IN_STEP and (self.trained_in_epoch or self.between_windows)
         if tells or self.position + 1 < self.epoch_length:
-            self.position += 1
+            self.position, self.just_resumed = self.position + 1, False
             # A pass that is over before its training began must be trained on in order.
             self.may_only_warn |= self.setup.drawing in AHEAD
             self.may_only_warn |= self.setup.transformed and self.setup.slices > 1
@@ -186,8 +192,8 @@ class LoopMachine(RuleBasedStateMachine):
         if self.loader_closes and self.oracle.micro_batches:
             self.allowed_warnings = int(self.read_sync_gradients)
             self.close_oracles_window()
+        self.run("finish_epoch", self.trained_in_epoch and self.setup.drawing in IN_STEP)
         self.position, self.trained_in_epoch = 0, False
-        self.run("finish_epoch")
         self.compare_parameters()
 
     @precondition(lambda self: self.position)
@@ -204,6 +210,18 @@ class LoopMachine(RuleBasedStateMachine):
             self.setup.loader_prepared or self.has_stepped
         )
         self.run("validate", way)
+        self.compare_parameters()
+
+    @precondition(lambda self: self.can_look)
+    @rule()
+    def look_at_a_batch(self):
+        self.run("look_at_a_batch")
+
+    # Only its grad mode tells a measure from the pass that resumes.
+    @precondition(lambda self: self.can_look and self.setup.drawing == "plain")
+    @rule()
+    def measure_on_the_training_loader(self):
+        self.run("measure_on_the_training_loader")
         self.compare_parameters()
 
     @rule()
@@ -230,10 +248,15 @@ class LoopMachine(RuleBasedStateMachine):
         self.run("unfreeze")
 
     @precondition(lambda self: self.setup.drawing in IN_STEP or not self.position)
-    @rule()
-    def save_and_resume(self):
+    @rule(then=one_of(None, None, "look", "cycle"))
+    def save_and_resume(self, then):
         with tempfile.TemporaryDirectory() as folder:
             self.run("save_and_resume", folder)
+        self.just_resumed = True
+        if then == "look" and self.can_look:
+            self.look_at_a_batch()
+        elif then == "cycle" and self.can_look and self.position:
+            assert all(self.run("cycle_warns"))
         self.compare_parameters()
 
     # A look makes a late verdict arrive, so an invariant would hide the faults of lateness.
@@ -266,6 +289,7 @@ class LoopMachine(RuleBasedStateMachine):
             if index < setup.batches or not setup.loader_prepared
         ]
         self.position, self.trained_in_epoch = self.position + 1, True
+        self.has_trained, self.just_resumed = True, False
         if self.loader_closes and setup.slices > 1 and self.on_last_batch and not self.has_stepped:
             self.may_only_warn = True
         add = self.add_manually if self.manual else self.add_counted

@@ -182,6 +182,7 @@ class Script:
     def __init__(self, setup, shard):
         self.setup, self.shard = setup, shard
         self.epoch = self.position = 0
+        self.sets_epoch = False
         self.manual, self.frozen = setup.accumulate == "manual", setup.starts_frozen
         self.just_stepped = True
         self.build(seed=0)
@@ -207,7 +208,9 @@ class Script:
             options = {} if setup.close_window else {"close_window": False}
             self.loader = self.prepare_loader(training_data(setup.batches), **options)
         if setup.second_loader:
-            length = setup.batches if setup.second_loader == "zipped" else 3
+            length = {"zipped": setup.batches, "longer": setup.batches + 5}.get(
+                setup.second_loader, 3
+            )
             self.second_loader = self.prepare_loader(other_data(length))
             self.second_batches = endless(self.second_loader)
         self.validation = self.prepare_loader(other_data(3))
@@ -225,17 +228,22 @@ class Script:
         """The rest of this epoch: each batch, with the second loader's batch or None."""
         setup, rt = self.setup, self.rt
         if setup.loader_prepared:
-            self.loader.set_epoch(self.epoch)
+            self.enter_epoch(self.loader)
             batches = self.loader
         else:
             data = list(zip(*training_data(setup.batches), strict=True))
             starts = range(self.position * rt.world_size, len(data), rt.world_size)
             batches = [data[(start + rt.rank) % len(data)] for start in starts]
         seconds = self.second_batches if setup.second_loader else itertools.repeat(None)
-        if setup.second_loader == "zipped":
-            self.second_loader.set_epoch(self.epoch)
+        if setup.second_loader in ("zipped", "longer"):
+            self.enter_epoch(self.second_loader)
             seconds = self.second_loader
         yield from zip(batches, seconds, strict=False)
+
+    def enter_epoch(self, loader):
+        if self.sets_epoch:
+            loader.set_epoch(self.epoch)
+        assert loader.epoch == self.epoch, f"Epoch {self.epoch} is taken for {loader.epoch}."
 
     def draw(self):
         if self.batches is None:
@@ -247,12 +255,14 @@ class Script:
     def pass_over_batch(self):
         assert self.draw(), "The epoch ended early."
 
-    def finish_epoch(self):
+    def finish_epoch(self, counts):
         assert self.draw() is None, "The epoch has a batch too many."
-        self.leave_epoch()
+        self.leave_epoch(counts)
 
-    def leave_epoch(self):
+    def leave_epoch(self, counts=False):
+        """`counts` says that the loaders must know by themselves that this epoch is over."""
         self.batches, self.epoch, self.position = None, self.epoch + 1, 0
+        self.sets_epoch = not counts
 
     def train_on_batch(self, micro_batches):
         """Return what `rt.sync_gradients` said, each time that the loop asked."""
@@ -319,6 +329,19 @@ class Script:
             for x, _ in batches:
                 with torch.no_grad():
                     self.model(x * 1 if self.setup.transformed else x)
+
+    def look_at_a_batch(self):
+        next(iter(self.loader))
+
+    def measure_on_the_training_loader(self):
+        with torch.no_grad():
+            outputs = [self.model(x * 1 if self.setup.transformed else x) for x, _ in self.loader]
+        assert len(outputs) == len(self.loader), "The measure missed some batches."
+
+    def cycle_warns(self):
+        with warnings.catch_warnings(record=True) as heard:
+            next(itertools.cycle(self.loader))
+        return any("itertools.cycle" in str(warning.message) for warning in heard)
 
     def close_window(self):
         self.rt.close_window()
