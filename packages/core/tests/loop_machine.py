@@ -107,7 +107,7 @@ class LoopMachine(RuleBasedStateMachine):
         super().__init__()
         self.ranks, self.oracle = ranks, None
         self.position = 0  # how many batches the loop's body has had in this epoch
-        self.trained_in_epoch = self.has_trained = self.just_resumed = False
+        self.trained_in_epoch = self.has_trained = self.just_resumed = self.passed_over = False
         self.has_stepped = self.has_clipped = self.read_sync_gradients = False
         self.heard, self.allowed_warnings, self.mismatch = set(), 0, None
 
@@ -180,7 +180,7 @@ class LoopMachine(RuleBasedStateMachine):
         # pass without any step one of training, which could close what a `break` left open.
         tells = self.setup.drawing in IN_STEP and (self.trained_in_epoch or self.between_windows)
         if tells or self.position + 1 < self.epoch_length:
-            self.position, self.just_resumed = self.position + 1, False
+            self.position, self.just_resumed, self.passed_over = self.position + 1, False, True
             # A pass that is over before its training began must be trained on in order.
             self.may_only_warn |= self.setup.drawing in AHEAD
             self.may_only_warn |= self.setup.transformed and self.setup.slices > 1
@@ -337,6 +337,10 @@ class LoopMachine(RuleBasedStateMachine):
     def run(self, name, *args):
         results, heard = zip(*self.ranks.call(name, *args), strict=True)
         self.heard.update(*heard)  # Python's default filter shows a repeat only once, too.
+        if self.passed_over:  # To skip the whole rest of a resumed epoch looks like a measure.
+            self.heard = {
+                each for each in self.heard if "without training, and is over" not in each
+            }
         if not self.may_only_warn:
             assert len(self.heard) <= self.allowed_warnings, f"Needless warning: {self.heard}"
         return list(results)

@@ -50,7 +50,7 @@ class Program:
         self.rt.backward((self.model(x) - y).square().mean())
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.seen.append((float(x), float(y)))
+        self.seen.append((float(x), float(torch.as_tensor(y).detach())))
 
     def measure(self, loader):
         """Without dropout, so that only the loader draws random numbers."""

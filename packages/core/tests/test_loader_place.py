@@ -116,6 +116,15 @@ def test_batches_that_were_drawn_ahead_are_reported_as_left_out(tmp_path, caplog
     assert "drawn ahead or kept" in caplog.text
 
 
+def test_a_pass_that_is_drawn_ahead_to_its_end_is_an_epoch():
+    job = Program(0, sizes=(9, 2))
+    drawn = zip(job.loader, loops.endless(job.second), strict=False)
+    while group := list(itertools.islice(drawn, 5)):
+        for x, other in group:
+            job.train(x, job.model(other))
+    assert job.second.epoch == 4
+
+
 def test_is_last_is_about_the_outer_pass_again_after_an_inner_one():
     job, flags = Program(0), []
     assert not (job.loader.is_last or job.loader.is_filler)

@@ -204,9 +204,7 @@ class LoopAdapter:
                 readings[stepper] = reading
             if settings.weighted:
                 stepper.follower.warn_of_doubt(origin, reading, counts=settings.size > 1)
-        for batch in (*origin.batches, *(reading.batch for reading in readings.values())):
-            if batch.of.running:
-                batch.of.trained = batch.of.source.trains = True
+        self.batches.note_loss([*origin.batches, *(each.batch for each in readings.values())])
         return readings
 
     def _weigh(self, weight: object) -> Number:

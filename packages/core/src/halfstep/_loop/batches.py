@@ -22,6 +22,8 @@ class Source:
     closes_windows: bool = True
     trains: bool = False
     """Whether a loss has come from one of its passes while that was running."""
+    drawn_ahead: bool = False
+    """Whether a loss has come from a batch that was no longer its newest."""
 
 
 @dataclass(eq=False)
@@ -162,6 +164,13 @@ class Batches:
             latest = [each.newest for each in self.running if each.drawn_at == self.time]
             for batch in given or latest:
                 batch.of.evaluated = batch.number
+
+    def note_loss(self, batches: Iterable[Batch]) -> None:
+        for current, number, _ in batches:
+            if current.running:
+                current.trained = current.source.trains = True
+            if number < current.drawn - 1 or not current.running:
+                current.source.drawn_ahead = True
 
     def behind(self, tensors: Iterable[Tensor]) -> Origin:
         if (mark := self._mark) is None:

@@ -50,7 +50,9 @@ class Feed:
         steppers = self._loop.steppers if self._loop else []
         stepped: bool | None = None
         if self.trains:
-            stepped = token.trained
+            # Where the loop draws ahead, a short pass can be over before its first loss.
+            in_hand = self.source.drawn_ahead and token.complete and token.evaluated is None
+            stepped = token.trained or in_hand
         elif any(stepper.steps for stepper in steppers):
             # No loss leads back to a loader of targets, or to a second one that is transformed.
             so_far = token.running and any(s.follower.stepped_during(token) for s in steppers)

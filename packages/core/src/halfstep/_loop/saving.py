@@ -32,7 +32,7 @@ def capture(loop: LoopAdapter) -> dict[str, Any]:
         ],
         "batch_drawn": any(stepper.follower.has_new_batch() for stepper in loop.steppers),
         "batches_held": any(stepper.follower.holds_batches() for stepper in loop.steppers),
-        "trains_on": [source.trains for source in loop.batches.sources],
+        "trains_on": [[each.trains, each.drawn_ahead] for each in loop.batches.sources],
     }
 
 
@@ -63,8 +63,8 @@ def restore(loop: LoopAdapter, own_state: Mapping[str, Any], saved: Saved) -> li
         stepper.load_state_dict(own)
         stepper.clips = list(map(clip_from, own["clips"]))
         stepper.usual_clips = list(map(clip_from, own["usual_clips"]))
-    for source, trains in zip(loop.batches.sources, state.get("trains_on", ()), strict=False):
-        source.trains = bool(trains)
+    for source, flags in zip(loop.batches.sources, state.get("trains_on", ()), strict=False):
+        source.trains, source.drawn_ahead = map(bool, flags)
     loop.after_load()
     if state.get("batches_held"):
         notes.append("the loop held batches that it had drawn ahead or kept, which are left out")
