@@ -64,6 +64,17 @@ def convnet() -> Workload:
     return model, run
 
 
+def lstm(width: int = _WIDTH) -> Workload:
+    """Two layers, on 32 sequences of 64 steps."""
+    torch.manual_seed(0)
+    inputs = torch.randn(32, 64, width)
+
+    def run(model: nn.Module) -> Tensor:
+        return model(inputs.to(_device(model)))[0].square().mean()
+
+    return nn.LSTM(width, width, 2, batch_first=True), run
+
+
 def _language_model(model: nn.Module) -> Workload:
     tokens = torch.randint(_VOCABULARY, (_BATCH, _TOKENS))
 
@@ -83,4 +94,6 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "llama": llama,
     "llama-512": functools.partial(llama, 512),
     "convnet": convnet,
+    "lstm": lstm,
+    "lstm-64": functools.partial(lstm, 64),
 }
