@@ -85,12 +85,17 @@ def test_the_first_error_is_raised_with_its_rank_and_source_line():
     assert '{}["missing"]' in str(caught.value.__cause__)
 
 
+def interrupt():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    signal.raise_signal(signal.SIGINT)
+
+
 @pytest.mark.parametrize(
     ("how", "message"),
     [
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "Rank 1 was killed by SIGKILL"),
         (lambda: os.kill(os.getpid(), signal.SIGTERM), "Rank 1 was killed by SIGTERM"),
-        (lambda: signal.raise_signal(signal.SIGINT), "Rank 1 was killed by SIGINT"),
+        (interrupt, "Rank 1 was killed by SIGINT"),
         (lambda: os._exit(0), "Rank 1 exited with 0"),
         (lambda: sys.exit(3), r"(?s)Rank 1 failed first.*SystemExit: 3"),
     ],

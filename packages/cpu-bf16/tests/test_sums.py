@@ -34,7 +34,8 @@ def test_they_match_fp32s(name, fast_path, recomputed):
     (plain(tokens) * slope).sum().backward()
 
     rt = halfstep.Runtime("cpu-bf16", weights="bf16", fast_path=fast_path)
-    model = rt.prepare(copy.deepcopy(plain))
+    model = copy.deepcopy(plain)
+    model, _ = rt.prepare(model, torch.optim.SGD(model.parameters()))
     model.zero_grad()
 
     def loss(slope):
