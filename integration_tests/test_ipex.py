@@ -11,6 +11,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from bf16_helpers import Job, in_fp32, share_of_fp32s_move
 from cpu_spy import only_fp32_kernels, relative_error
 from torch import nn
 from torch.nn.functional import mse_loss
@@ -207,3 +208,11 @@ def failures(request, tmp_path_factory):
 def test_scenario(failures, name):
     for by_name in failures:
         assert name not in by_name, by_name[name]
+
+
+def test_bf16_weights_keep_their_own_update():
+    make = partial(Adam, lr=2e-4)
+    with pytest.warns(UserWarning, match="cannot round"):
+        job = Job(make, ipex=True).run(range(60))
+    plain, _ = in_fp32(make, range(60))
+    assert share_of_fp32s_move(job.model, plain) == pytest.approx(1, abs=0.03)

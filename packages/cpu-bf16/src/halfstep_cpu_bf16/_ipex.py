@@ -67,6 +67,8 @@ def _reason_not_to_fuse(optimizer: Optimizer) -> str | None:
     if type(optimizer) not in (SGD, Adam, Adagrad):
         return f"IPEX has none for {type(optimizer).__name__}"
     for group in optimizer.param_groups:
+        if any(p.requires_grad and p.dtype is torch.bfloat16 for p in group["params"]):
+            return "IPEX's cannot round bf16 weights stochastically"
         for setting in _IGNORED:
             if group.get(setting):
                 return f"IPEX's would ignore {setting}=True"
