@@ -21,6 +21,8 @@ def is_fused(step):
 @pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad])
 @pytest.mark.parametrize("own", [{}, {"fused": False}, {"foreach": False}, {"foreach": True}])
 def test_it_is_chosen_unless_the_user_chose_and_the_settings_stay_theirs(kind, own):
+    if not hasattr(kind(mlp().parameters(), fused=True), "_step_supports_amp_scaling"):
+        pytest.skip("this torch does not say that the kernel takes a divisor")
     rt, model, optimizer = prepared(mlp(), "fp32", lambda m: kind(m.parameters(), **own))
     step = functools.partial(micro_step, rt, model, optimizer, *batches(4))
     step()

@@ -53,7 +53,8 @@ class CpuBackend(EagerBackend):
         if ipex:
             _ipex.load()
         super().__init__(precision, **options)
-        self.ipex, self.keep_freed_memory = ipex, keep_freed_memory
+        self.ipex = ipex
+        self.keep_freed_memory = keep_freed_memory
         self.fast_path = self.precision != "fp32" and (
             not _hardware.is_native(self.precision) if fast_path is None else fast_path
         )
