@@ -101,10 +101,10 @@ def ipex(session):
     """IPEX, and the step on the oldest torch that we support."""
     python = environment(session, "ipex", *PYTEST)
     session.run(python, "-c", "import intel_extension_for_pytorch")  # or its tests would skip
-    # Apart, since importing IPEX changes torch for every later test in that process.
-    pytest(session, python, "integration_tests/test_ipex.py")
     paths = ["packages/core", "packages/cpu-bf16", "integration_tests/test_rank_steps.py"]
-    pytest(session, python, *paths, "-m", "not slow")
+    # Apart, since importing IPEX changes torch for every later test in that process.
+    pytest(session, python, *paths, "integration_tests/test_ipex.py", "-m", "ipex")
+    pytest(session, python, *paths, "-m", "not slow and not ipex")
 
 
 @nox.session
