@@ -111,6 +111,11 @@ def local(tensor: Any) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def memory_order(tensor: Tensor) -> list[int]:
+    """Its dimensions, from the outermost in memory to the innermost."""
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+
+
 def _hash(x: Tensor) -> Tensor:
     """16 bits for each int32. Shifts see no negative number, which XLA would round to zero."""
     x = x * _MIXERS[0]
@@ -125,7 +130,7 @@ def _as_int32(key: Any) -> Any:
 def _as_vectors(row: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Yields the row once, in the first tensor's order in memory, and then writes back copies."""
     if not row[0].is_contiguous():
-        order = sorted(range(row[0].ndim), key=row[0].stride, reverse=True)
+        order = memory_order(row[0])
         row = [tensor.permute(order) for tensor in row]
     vectors = [tensor.contiguous().view(-1).detach() for tensor in row]
     yield vectors

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
-from halfstep._bf16.kernels import local
+from halfstep._bf16.kernels import local, memory_order
 from halfstep._bf16.rounding import is_plain
 from halfstep._step import bare_step
 
@@ -83,10 +83,7 @@ def _fits(optimizer: Optimizer, group: Group, device: torch.device) -> bool:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    if tensor.is_contiguous():
-        return True
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.detach().permute(order).is_contiguous()
+    return tensor.is_contiguous() or tensor.detach().permute(memory_order(tensor)).is_contiguous()
 
 
 @functools.cache

@@ -49,7 +49,7 @@ class Updater:
         groups = own = optimizer.param_groups
         # A hook or a wrapper may read the gradients, or change them after the route is chosen.
         stock = has_torchs_step(optimizer) and not bare_step.has_pre_hooks(optimizer)
-        if self._bf16_weights and _has_bf16(window):
+        if self._rounds(window):
             if not (stock and one_pass.serves(optimizer) and bare_step.unwrapped(optimizer)):
                 return Route(window, op_by_op=True)
             trained = [[p for p in g["params"] if p.grad is not None] for g in groups]
@@ -74,7 +74,7 @@ class Updater:
 
     def step_with(self, window: Window, closure: Callable[[], Any]) -> Any:
         """For an optimizer that evaluates the loss itself."""
-        if self._bf16_weights and _has_bf16(window):
+        if self._rounds(window):
             return self._op_by_op(window, closure)
         return window.optimizer.step(closure)
 
@@ -148,6 +148,9 @@ class Updater:
             with fusing.standing_in(optimizer, groups):
                 type(optimizer).step.__wrapped__(optimizer, *args)
 
+    def _rounds(self, window: Window) -> bool:
+        return self._bf16_weights and any(p.dtype is torch.bfloat16 for p in window.parameters())
+
     def _op_by_op(self, window: Window, *closure: Callable[[], Any]) -> Any:
         from halfstep._bf16 import any_optimizer
 
@@ -180,10 +183,6 @@ class Updater:
             if held and not (able and group.get("fused") and held[0].is_cpu == on_cpu):
                 return False
         return True
-
-
-def _has_bf16(window: Window) -> bool:
-    return any(parameter.dtype is torch.bfloat16 for parameter in window.parameters())
 
 
 def has_torchs_step(optimizer: Optimizer) -> bool:
