@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from halfstep._checkpoint import files, migration, values
 from halfstep._checkpoint.manifest import Manifest, files_of
-from halfstep._checkpoint.placement import is_sharded, is_split_by_rows, local_part
+from halfstep._checkpoint.placement import is_split_by_rows
 from halfstep._checkpoint.subclasses import (
     StoredShards,
     StoredSubclass,
@@ -24,6 +24,7 @@ from halfstep._checkpoint.subclasses import (
 )
 from halfstep._checkpoint.tensor_files import MAX_DIMENSIONS, Stored, TensorFile, serialize
 from halfstep._errors import CheckpointError
+from halfstep._shards import is_sharded, local_part
 
 
 class Snapshot:

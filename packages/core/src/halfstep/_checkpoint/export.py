@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from halfstep._checkpoint.archive import unstorable
 from halfstep._checkpoint.files import sync_folder, write_file
-from halfstep._checkpoint.placement import is_sharded, local_part
 from halfstep._checkpoint.tensor_files import DTYPE_CODES, serialize
 from halfstep._checkpoint.values import refusal
+from halfstep._shards import is_sharded, local_part
 
 # Bytes would not load as these, so they take the codes that later safetensors releases added.
 _CODES = DTYPE_CODES | {

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from halfstep._checkpoint import bounds
 from halfstep._checkpoint.loading import load_state_dict
-from halfstep._checkpoint.placement import is_sharded, local_part, read_shard
+from halfstep._checkpoint.placement import read_shard
 from halfstep._checkpoint.subclasses import StoredSubclass, class_name, map_plain
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._checkpoint.undo import Undo
 from halfstep._checkpoint.values import StoredSparse, resolve
+from halfstep._shards import is_sharded, local_part
 
 
 def capture(model: nn.Module) -> dict[str, Any]:

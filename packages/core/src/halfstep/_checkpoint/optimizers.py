@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 
 from halfstep._checkpoint import bounds
 from halfstep._checkpoint.models import some
-from halfstep._checkpoint.placement import is_sharded, read_like
+from halfstep._checkpoint.placement import read_like
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._checkpoint.undo import Undo
 from halfstep._checkpoint.values import require_list, resolve
+from halfstep._shards import is_sharded
 
 _IMPLEMENTATION = ("fused", "foreach", "capturable")
 """Settings that choose kernels, and so belong to the live backend."""

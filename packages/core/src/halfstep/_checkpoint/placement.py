@@ -1,28 +1,13 @@
 """Puts stored tensors where their live counterparts are, whole or as this rank's shard."""
 
-import sys
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfstep._checkpoint.subclasses import StoredSubclass, is_wrapper
 from halfstep._checkpoint.tensor_files import Stored
-
-
-def is_sharded(tensor: object) -> bool:
-    # Importing DTensor takes a second, and none can exist until someone has.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local_part(tensor: Any) -> Tensor:
-    """This rank's shard of a DTensor, or any other tensor, once its values have arrived."""
-    with torch.no_grad():  # or to_local takes a view, which a subclass may lack
-        local: Any = tensor.to_local() if is_sharded(tensor) else tensor
-    module = sys.modules.get("torch.distributed._functional_collectives")
-    pending = module is not None and isinstance(local, module.AsyncCollectiveTensor)
-    return cast(Tensor, local.wait() if pending else local)
+from halfstep._shards import is_sharded
 
 
 def is_split_by_rows(tensor: Any) -> bool:
