@@ -10,6 +10,7 @@ from loops import assert_same_update, batches, loss_of, micro_step, mlp, plain_u
 from torch import nn, optim
 
 import halfstep
+from halfstep._step import fusing
 
 
 def is_fused(step):
@@ -114,3 +115,21 @@ def test_the_norm_of_a_large_gradient_is_exact():
     rt.backward(weight @ slope)
     optimizer.step()
     assert optimizer.last_step.grad_norm == pytest.approx(slope.double().norm().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("own", [{}, {"fused": True}])
+def test_a_torch_that_takes_no_divisor_gets_true_gradients(monkeypatch, request, own):
+    never = property(lambda self: False, lambda self, value: None)
+    monkeypatch.setattr(optim.SGD, "_step_supports_amp_scaling", never, raising=False)
+    monkeypatch.setattr(optim.SGD, "grad_scale", property(lambda self: None), raising=False)
+    fusing._has_kernel.cache_clear()
+    request.addfinalizer(fusing._has_kernel.cache_clear)
+
+    def make(model):
+        return optim.SGD(model.parameters(), lr=0.05, **own)
+
+    start, data = mlp(), batches(3, 8)
+    rt, model, optimizer = prepared(start, "fp32", make, accumulate=2, max_grad_norm=0.1)
+    for batch in data:
+        micro_step(rt, model, optimizer, batch)
+    assert_same_update(start, model, plain_updates(start, [data], make, 0.1))

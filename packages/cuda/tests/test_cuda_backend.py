@@ -1,13 +1,13 @@
 """The cuda backend's decisions, on described machines. test_cuda_gpu.py runs it on a real one."""
 
 import copy
-import functools
 import pickle
+import types
 import warnings
 
 import pytest
 import torch
-from cuda_helpers import pretend_gpus
+from cuda_helpers import TF32_SETTINGS, pretend_gpus, tf32_setting, tf32_switches
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -113,28 +113,64 @@ def test_ranks_meet_over_nccl_once_the_device_is_set(monkeypatch):
     assert CudaBackend(timeout=5).collectives == (1, "nccl", torch.device("cuda:1"), 5)
 
 
-def tf32_state():
-    return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-
-
-def set_tf32_state(state):
-    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = state
-
-
-@pytest.mark.parametrize("before", [(False, True), (True, False)])
-def test_tf32_changes_only_when_asked(monkeypatch, request, before):
+@pytest.mark.parametrize("earlier", TF32_SETTINGS)
+def test_tf32_changes_only_when_asked_and_whatever_was_set_before(monkeypatch, earlier):
     pretend_gpus(monkeypatch, "A100")
-    request.addfinalizer(functools.partial(set_tf32_state, tf32_state()))
-    set_tf32_state(before)
-    CudaBackend("fp32")
-    with pytest.raises(ValueError):
-        CudaBackend("fp8", tf32=True)
-    with pytest.raises(TypeError, match="tf32"):
-        CudaBackend(tf32="false")
-    assert tf32_state() == before
-    for wanted in True, False:
-        CudaBackend("fp32", tf32=wanted)
-        assert tf32_state() == (wanted, wanted)
+    for wanted in False, True:
+        with tf32_setting(earlier):
+            before = tf32_switches()
+            CudaBackend("fp32")
+            with pytest.raises(ValueError):
+                CudaBackend("fp8", tf32=True)
+            with pytest.raises(TypeError, match="tf32"):
+                CudaBackend(tf32="false")
+            assert tf32_switches() == before
+            CudaBackend("fp32", tf32=wanted)
+            assert set(tf32_switches().values()) == {wanted}
+
+
+@pytest.mark.parametrize("earlier", TF32_SETTINGS)
+def test_the_audit_turns_tf32_off_and_back(earlier):
+    seen = set()
+
+    def run(model):
+        seen.update(tf32_switches().values())
+        return model(torch.ones(2)).sum()
+
+    with tf32_setting(earlier):
+        before = tf32_switches()
+        halfstep.audit(nn.Linear(2, 2), run, "bf16")
+        assert seen == {False} and tf32_switches() == before
+
+
+class Replayed(torch.autograd.Function):
+    """A linear model's loss as a CUDA graph gives it: the next forward overwrites its results."""
+
+    @staticmethod
+    def forward(ctx, weight, batch, pool):
+        pool.fill_(torch.nan)
+        ctx.batch, ctx.pool = batch, pool
+        return pool.data[0].copy_(weight @ batch)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.pool.data[1:].copy_(gradient * ctx.batch).detach(), None, None
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_gradients_are_copied_out_of_a_cuda_graph_and_only_then(monkeypatch, graphs):
+    pretend_gpus(monkeypatch, "H100")
+    monkeypatch.setattr(_hardware, "choose_gpu", lambda requested: torch.device("cpu"))
+    container = types.SimpleNamespace(tree_manager=object() if graphs else None)
+    monkeypatch.setattr("torch._inductor.cudagraph_trees.get_container", lambda index: container)
+    rt = halfstep.Runtime("cuda", precision="fp32", accumulate=3)
+    weight, pool, batches = nn.Parameter(torch.ones(4)), torch.zeros(5), torch.randn(3, 4)
+    optimizer = rt.prepare(torch.optim.SGD([weight], lr=1))
+    for batch in batches:
+        rt.backward(Replayed.apply(weight, batch, pool))
+        optimizer.step()
+    assert torch.allclose(weight, 1 - batches.mean(0)) is graphs
+    assert optimizer.last_step.loss == pytest.approx(batches.sum().item() / 3, abs=1e-5)
 
 
 class CopyRecorder(TorchFunctionMode):

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 from bf16_helpers import Job, in_fp32, share_of_fp32s_move
-from cuda_helpers import needs_gpu
+from cuda_helpers import TF32_SETTINGS, needs_gpu, tf32_setting
 from torch import nn
 
 import halfstep
@@ -49,11 +49,11 @@ def test_the_counter_sees_a_read():
     assert len(syncs) == 1
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("kernel", [{}, {"fused": True}, {"foreach": True}], ids=str)
 @pytest.mark.parametrize(
     ("precision", "guard", "reads"), [("bf16", False, 0), ("bf16", True, 1), ("fp16", True, 1)]
 )
-def test_an_update_waits_at_most_once_and_never_if_it_is_fused(precision, guard, reads, fused):
+def test_an_update_waits_at_most_once_and_never_by_default(precision, guard, reads, kernel):
     rt = halfstep.Runtime(
         "cuda",
         precision=precision,
@@ -63,7 +63,7 @@ def test_an_update_waits_at_most_once_and_never_if_it_is_fused(precision, guard,
         scaler={"init_scale": 64},
     )
     model = mlp().to(rt.device)
-    model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters(), fused=fused))
+    model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters(), **kernel))
 
     def update():
         for weight in 3, 5:
@@ -75,7 +75,7 @@ def test_an_update_waits_at_most_once_and_never_if_it_is_fused(precision, guard,
     update()
     with counting_syncs() as syncs:
         update()
-    assert len(syncs) <= (0 if fused else reads), syncs
+    assert len(syncs) <= (reads if "foreach" in kernel else 0), syncs
     assert optimizer.last_step.status == "applied"
 
 
@@ -122,3 +122,35 @@ def test_small_updates_of_bf16_weights_add_up(kind):
     job = Job(make, "cuda", precision="bf16", max_grad_norm=90.0).run(range(100), spoiled=[3])
     plain, _ = in_fp32(make, [0, 1, 2, *range(4, 100)], max_norm=90.0)
     assert share_of_fp32s_move(job.model, plain) == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("compiler", ["halfstep", "the user"])
+def test_cuda_graphs_accumulate(compiler):
+    graphs, plain, model = {"mode": "reduce-overhead"}, mlp().cuda(), mlp().cuda()
+    if compiler == "the user":
+        model.compile(**graphs)
+    own = compiler == "halfstep" and graphs
+    rt = halfstep.Runtime("cuda", precision="fp32", accumulate=2, compile=own)
+    theirs, ours = (torch.optim.SGD(each.parameters(), 0.5) for each in (plain, model))
+    model, ours = rt.prepare(model, ours)
+    for window in torch.randn(4, 2, 8, 64, device="cuda"):  # It warms up, records and replays.
+        for batch in window:
+            rt.backward(model(batch).square().mean())
+            ours.step(), ours.zero_grad()
+        plain(window).square().mean().backward()
+        theirs.step(), theirs.zero_grad()
+    assert rt.backend.overwrites_gradients()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-5)
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("earlier", TF32_SETTINGS)
+def test_without_tf32_matmuls_and_convolutions_are_exact(earlier):
+    images, kernel = torch.randn(2, 64, 64, 16, 16)
+    operations = (lambda a, b: a.flatten(1) @ b.flatten(1).T), nn.functional.conv2d
+    with tf32_setting(earlier):
+        halfstep.get_backend("cuda", precision="fp32", tf32=False)
+        for operation in operations:
+            exact = operation(images.double(), kernel.double())
+            actual = operation(images.cuda(), kernel.cuda()).cpu()
+            assert (actual - exact).norm() < 5e-5 * exact.norm()  # TF32 is at 3e-4.

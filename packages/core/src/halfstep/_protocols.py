@@ -184,6 +184,11 @@ class OptionalBackend:
         return False
 
     @staticmethod
+    def overwrites_gradients() -> bool:
+        """Whether a later forward may reuse the memory of new gradients. Core then copies them."""
+        return False
+
+    @staticmethod
     def during_backward() -> AbstractContextManager[Any]:
         """Surrounds each backward that core runs."""
         return nullcontext()

@@ -38,8 +38,7 @@ class CudaBackend(EagerBackend):
             self.precision = "bf16" if _hardware.has_native_bf16(self.device) else "fp16"
         if tf32 is not None:
             # Not scoped to autocast(), since backward runs outside it.
-            torch.backends.cuda.matmul.allow_tf32 = tf32
-            torch.backends.cudnn.allow_tf32 = tf32
+            _set_tf32(tf32)
 
     @classmethod
     def unavailable(cls) -> str | None:
@@ -76,7 +75,10 @@ class CudaBackend(EagerBackend):
         on_default = torch.cuda.current_stream(self.device) == torch.cuda.default_stream(
             self.device
         )
-        return on_default and "torch._inductor.cudagraph_trees" not in sys.modules
+        return on_default and not _replays_graphs(self.device)
+
+    def overwrites_gradients(self) -> bool:
+        return _replays_graphs(self.device)
 
     def transfer(self, tensor: Tensor) -> Tensor:
         if self.device.type != "cuda" or not tensor.is_cpu or not _is_dense(tensor):
@@ -89,6 +91,24 @@ class CudaBackend(EagerBackend):
     def flush(self, wait: bool = False) -> None:
         if wait and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+
+def _set_tf32(on: bool) -> None:
+    """torch has an older and a newer set of switches, and its getters raise if the two disagree."""
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = on
+    for name in "conv", "rnn":  # which would otherwise inherit torch.backends.fp32_precision
+        if (operation := getattr(torch.backends.cudnn, name, None)) is not None:
+            operation.fp32_precision = "tf32" if on else "ieee"
+
+
+def _replays_graphs(device: torch.device) -> bool:
+    """Whether Inductor has CUDA graphs there, whoever compiled them."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    try:
+        return bool(trees and trees.get_manager(device.index, create_if_none_exists=False))
+    except (AttributeError, TypeError, AssertionError):  # another torch, or another thread
+        return True
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from halfstep._audit import fp8
+from halfstep._audit.full_fp32 import full_fp32
 from halfstep._audit.kernels import Kernels
 from halfstep._audit.summaries import Sketch, relative_error
 from halfstep._checkpoint import generators
@@ -89,6 +90,7 @@ class Sandbox:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            stack.enter_context(full_fp32())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             # The fused path of torch's transformer layers would skip their children.
             mha = torch.backends.mha

@@ -68,6 +68,17 @@ def dropping_own_gradients(counts: Truth, loss: Tensor, gathers: Sequence[Any]) 
         yield
 
 
+@contextmanager
+def copying_new_gradients(windows: Sequence[Window]) -> Iterator[None]:
+    """Autograd keeps a parameter's first gradient where it was made, and adds later ones to it."""
+    empty: list[Any] = [*{s: None for w in windows for s in w.slots() if s.grad is None}]
+    yield
+    if filled := [slot for slot in empty if type(slot.grad) is Tensor]:
+        copies = torch._foreach_mul([slot.grad for slot in filled], 1.0)
+        for slot, copy in zip(filled, copies, strict=True):
+            slot.grad = copy
+
+
 def without_gradients(window: Window) -> list[Tensor]:
     placeholders = window.placeholders()
     return [

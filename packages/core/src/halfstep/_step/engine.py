@@ -7,7 +7,7 @@ updates. Once that verdict is on the host, `_record` counts the update and moves
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -51,6 +51,7 @@ class Engine:
         self.statistics = Statistics()
         self.watch = Watch(backend)
         self.updater = Updater(backend, self.numbers, settings.bf16_weights)
+        self._overwrites_gradients = optional(backend, "overwrites_gradients")
         self._during_backward = optional(backend, "during_backward")
         self._one_model = True
         self.backwards = 0
@@ -88,7 +89,8 @@ class Engine:
         factor = tally.share if plain else self.units.loss_factor(tally.share, settings.size)
         scaled = self.numbers.times(loss, factor)
 
-        with self._during_backward():
+        copying = backward.copying_new_gradients if self._overwrites_gradients() else nullcontext
+        with self._during_backward(), copying(windows):
             reached = self._backward(scaled, weight, last, gathers, options)
         self.backwards += 1
         for window in windows:
