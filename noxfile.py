@@ -28,7 +28,8 @@ TORCH = {
 RUNTIME = ["cloudpickle", "numpy", "safetensors", "tqdm", "xxhash", "hatchling", "editables"]
 PYTEST = ["pytest==9.2.0", "pytest-timeout", "pytest-xdist", "hypothesis==6.177.3"]
 LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "types-tqdm"]
-PARTNERS = ["torchao==0.18.0", "transformers==5.27.1", "schedulefree==1.4.1", "lomo-optim==0.1.1"]
+TRANSFORMERS = "transformers==5.27.1"
+PARTNERS = ["torchao==0.18.0", TRANSFORMERS, "schedulefree==1.4.1", "lomo-optim==0.1.1"]
 PARTNERS += ["peft==0.22.0", "scikit-learn", "datasets==5.2.0"]
 RELEASE = ["build", "twine", "griffe==2.4.1"]
 PEERS = ["accelerate==1.16.0", "lightning-fabric==2.6.6", "matplotlib"]
@@ -91,7 +92,7 @@ def slow(session):
 @nox.session
 def xla(session):
     """The xla backend and Neuron's XLA stack, on the real torch-xla."""
-    python = environment(session, "xla", *PYTEST)
+    python = environment(session, "xla", *PYTEST, TRANSFORMERS)
     session.run(python, "-c", "import torch_xla", env={"PJRT_DEVICE": "CPU"})  # or all would skip
     pytest(session, python, "-m", "xla")
 

@@ -6,7 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from importlib import import_module, metadata, util
 from types import ModuleType
 from typing import Any, ClassVar, TypeVar
@@ -79,6 +79,8 @@ class XlaBackend(EagerBackend):
         if self.precision == "fp16" and self._hardware != "CPU":
             raise BackendUnavailableError(f"{self._hardware} does not train in fp16. Use bf16.")
         device, self.spmd = runtime.start(self.spmd, full_matmuls=self.precision == "fp32")
+        _part("autocast").complete()
+        _part("recompute").admit_torchs_checkpoint()
         return device
 
     def connect(self, timeout: float | None) -> Collectives:
@@ -93,8 +95,11 @@ class XlaBackend(EagerBackend):
         self._has_bf16 |= any(p.dtype is torch.bfloat16 for p in module.parameters())
         return super().place(module, keep_fp32)
 
-    def during_backward(self) -> AbstractContextManager[Any]:
-        return _part("bf16").ScattersInFp32() if self._has_bf16 else nullcontext()
+    @contextmanager
+    def during_backward(self) -> Iterator[None]:
+        scatters = _part("bf16").ScattersInFp32() if self._has_bf16 else nullcontext()
+        with scatters, _part("recompute").barriers():
+            yield
 
     def distribute(
         self, module: nn.Module, shard: Any = False, keep_fp32: Collection[str] = ()
