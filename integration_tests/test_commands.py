@@ -149,6 +149,32 @@ def test_bench_measures_time_memory_and_drift(folder, capsys):
     assert narrow["peak_bytes"] < rows["bf16"]["peak_bytes"]
 
 
+def test_bench_puts_fp8_beside_bf16(folder, capsys):
+    pytest.importorskip("torchao")
+    options = ["--option=emulate=True", "--option=device=cpu", "--option=min_features=16"]
+    assert (
+        main(["bench", "factories.py:wide", "--backend=cuda-fp8", *options, "--rounds=2", "--json"])
+        == 0
+    )
+    report = json.loads(capsys.readouterr().out)
+    for *_, bf16, fp8 in report["precisions"], report["bf16_weights"]:
+        assert (bf16["precision"], fp8["precision"]) == ("bf16", "fp8")
+        assert bf16["backend"] != fp8["backend"] == "cuda-fp8"
+        assert fp8["over_bf16"] == pytest.approx(fp8["over_fp32"] / bf16["over_fp32"])
+        assert 0 < bf16["drift"] < fp8["drift"]
+
+
+@pytest.mark.parametrize(("over_bf16", "choice"), [(1.2, "bf16"), (0.99, "bf16"), (0.8, "fp8")])
+def test_bench_recommends_fp8_only_if_it_clearly_beats_bf16(over_bf16, choice):
+    same = {"weights": "fp32", "drift": 0, "peak_bytes": None}
+    rows = [
+        {"precision": "fp32", "over_fp32": 1, **same},
+        {"precision": "bf16", "over_fp32": 0.5, **same},
+        {"precision": "fp8", "over_fp32": 0.5 * over_bf16, "over_bf16": over_bf16, **same},
+    ]
+    assert bench.recommend(rows)["recommendation"] == choice
+
+
 def test_the_demo_learns_with_bf16_weights(folder, capsys):
     assert main(["demo", "--backend=cpu-bf16", "--weights=bf16", "--steps=15", "--out=run"]) == 0
     before, after = losses(capsys.readouterr().out)

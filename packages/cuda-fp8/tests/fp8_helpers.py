@@ -9,12 +9,14 @@ import torch
 from cuda_helpers import pretend_gpus
 from torch import nn
 
+import halfstep
 from halfstep_cuda import _hardware
 from halfstep_cuda_fp8 import CudaFp8Backend
 
 EVERY_LAYER = {"min_features": 0, "keep_first_last": False}
 TORCHAO_RECIPES = ["tensorwise", "rowwise"]
 RECIPES = [*TORCHAO_RECIPES, "current", "delayed", "block", "mxfp8"]
+"""Those in 8 bits. "nvfp4" rounds too coarsely, and at random, for the tests that they share."""
 
 
 def pretend_card(monkeypatch, name="B200"):
@@ -96,6 +98,31 @@ def assert_fp8_close(actual, expected):
     """Near fp32, but too far for bf16 (0.005), which shows that fp8 took effect."""
     errors = [error(*pair) for pair in zip(actual, expected, strict=True)]
     assert errors[0] > 0.015 and all(each < 0.15 for each in errors), errors
+
+
+def check_nvfp4(backend):
+    """Coarser than fp8, and its gradients' rounding is random, so their mean is nearer to fp32."""
+    plain, inputs = mlp(depth=1), torch.randn(17, 128)
+    model, expected = backend.place(mlp(depth=1)), run(plain, inputs)
+    passes = [run(model, inputs.to(backend.device), backend.autocast) for _ in range(8)]
+    errors = [error(*pair) for pair in zip(passes[0], expected, strict=True)]
+    assert errors[0] > 0.08 and max(errors) < 0.35, errors
+    assert error(sum(each[2] for each in passes) / 8, expected[2]) < errors[2]
+    plain.load_state_dict(model.state_dict(), strict=True)
+
+
+def check_second_backward(backend):
+    rt, inputs = halfstep.Runtime(backend), torch.randn(4, 128, device=backend.device)
+    model = rt.prepare(mlp())
+    loss = model(inputs).sum()
+    rt.backward(loss, retain_graph=True)
+    if backend.engine == "torchao":
+        once = [parameter.grad.clone() for parameter in model.parameters()]
+        rt.backward(loss)
+        assert_same([parameter.grad / 2 for parameter in model.parameters()], once)
+    else:
+        with pytest.raises(halfstep.HalfstepError, match="one backward for each forward"):
+            rt.backward(loss)
 
 
 def assert_same(actual, expected):

@@ -176,3 +176,18 @@ def test_an_evaluation_under_checkpoint_leaves_no_stale_scales(make):
         gradients(lambda backend, model, inputs: backend.checkpoint(model, inputs)),
         gradients(lambda backend, model, inputs: model(inputs)),
     )
+
+
+def test_only_a_training_forward_makes_the_ranks_meet(make, monkeypatch):
+    rt, model, reductions = halfstep.Runtime(make()), mlp(32), []
+    model = rt.prepare(model)
+    model(torch.ones(32))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *a, **k: reductions.append(a))
+    model.append(nn.GELU())  # It stands for any method, such as save_pretrained.
+    with rt.autocast(), torch.no_grad():  # as in generate
+        model(torch.ones(32))
+    assert not reductions and torch.is_grad_enabled()
+    with rt.autocast():
+        model(torch.ones(32))
+    assert reductions

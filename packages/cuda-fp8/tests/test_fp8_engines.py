@@ -8,6 +8,10 @@ import torch
 from cuda_helpers import pretend_gpus
 from fp8_helpers import (
     EVERY_LAYER,
+    assert_same,
+    backends_for,
+    check_nvfp4,
+    check_second_backward,
     error,
     mlp,
     no_gpu,
@@ -97,6 +101,8 @@ def test_a_torchao_that_does_not_fit_torch_names_the_version(monkeypatch):
         ("L4", "block", "9.0"),
         ("H100", "mxfp8", "10.0"),
         ("RTX 5090", "mxfp8", "MXFP8"),
+        ("H100", "nvfp4", "10.0"),
+        ("RTX 5090", "nvfp4", "below 12.0"),
     ],
 )
 def test_a_card_below_the_recipe_is_named_with_the_need(card, recipe, need):
@@ -140,7 +146,8 @@ def test_the_fallback_warns_and_tells_its_true_precision(recipe, card, precision
     [
         ({"precision": "bf16"}, "cannot serve bf16"),
         ({"engine": "te"}, "Unknown engine 'te'"),
-        ({"recipe": "nvfp4"}, "Unknown recipe 'nvfp4'"),
+        ({"recipe": "fp6"}, "Unknown recipe 'fp6'"),
+        ({"recipe": "nvfp4", "fp8_format": "e4m3"}, "nvfp4 recipe has no fp8_format"),
         ({"engine": "torchao", "recipe": "delayed"}, "needs transformer-engine"),
         ({"emulate": True, "recipe": "mxfp8"}, "only torchao can emulate"),
         ({"emulate": True, "engine": "transformer-engine"}, "cannot emulate"),
@@ -159,3 +166,62 @@ def test_the_fallback_warns_and_tells_its_true_precision(recipe, card, precision
 def test_a_wrong_request_is_refused_with_the_fix(options, message):
     with stand_in(), pytest.raises((TypeError, ValueError), match=message):
         halfstep.get_backend("cuda-fp8", **options)
+
+
+def test_nvfp4_tracks_fp32():
+    with backends_for("nvfp4") as make:
+        check_nvfp4(make())
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "current"])
+def test_a_second_backward_adds_up_or_is_refused_with_the_fix(recipe):
+    with backends_for(recipe) as make:
+        check_second_backward(make())
+
+
+def test_transformer_engine_compiles_around_its_layers():
+    with backends_for("current") as make:
+        backend, inputs = make(), torch.randn(17, 32)
+        model = backend.place(mlp(32))
+        expected, compiled = (
+            run(model, inputs, backend.autocast),
+            backend.compile(model, backend="eager"),
+        )
+        model.zero_grad()
+        with no_gpu(), backend.autocast():
+            output = compiled(inputs)
+        output.float().square().sum().backward()
+    assert_same([p.grad for p in model.parameters()], expected[2:])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options", "expected"),
+    [
+        ("rowwise", {}, {"emulate_precision_casts": True}),
+        (
+            "rowwise",
+            {"mode": "reduce-overhead"},
+            {"emulate_precision_casts": True, "triton.cudagraphs": True},
+        ),
+        (
+            "rowwise",
+            {"options": {"emulate_precision_casts": False}},
+            {"emulate_precision_casts": False},
+        ),
+        ("tensorwise", {}, {}),
+    ],
+)
+def test_inductor_keeps_every_cast_for_rowwise_scales(monkeypatch, recipe, options, expected):
+    seen = []
+
+    def compile_fx(graph, inputs, config_patches, **_):
+        seen.append(config_patches)
+        return graph
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    pretend_card(monkeypatch, "H100")
+    torch.compiler.reset()
+    backend = CudaFp8Backend(recipe=recipe)
+    with no_gpu():
+        backend.compile(mlp(16), **options)(torch.ones(16))
+    assert seen == [expected]

@@ -13,6 +13,9 @@ from fp8_helpers import (
     TORCHAO_RECIPES,
     assert_fp8_close,
     assert_same,
+    check_nvfp4,
+    check_second_backward,
+    error,
     mlp,
     run,
 )
@@ -26,8 +29,12 @@ pytestmark = needs_gpu
 
 @pytest.fixture(params=RECIPES)
 def make(request):
-    make = functools.partial(halfstep.get_backend, "cuda-fp8", recipe=request.param, **EVERY_LAYER)
-    if request.param not in TORCHAO_RECIPES and not importlib.util.find_spec("transformer_engine"):
+    return maker(request.param)
+
+
+def maker(recipe):
+    make = functools.partial(halfstep.get_backend, "cuda-fp8", recipe=recipe, **EVERY_LAYER)
+    if recipe not in TORCHAO_RECIPES and not importlib.util.find_spec("transformer_engine"):
         pytest.skip("Transformer Engine is not installed")
     try:
         make()
@@ -85,3 +92,40 @@ def test_a_resumed_model_and_a_copy_go_on_like_the_original(make):
     fresh = resumed.place(network())
     resumed.load_state_dict(state)
     assert_same(run(fresh, inputs / 2, resumed.autocast), expected)
+
+
+def test_nvfp4_tracks_fp32():
+    check_nvfp4(maker("nvfp4")())
+
+
+def test_a_second_backward_adds_up_or_is_refused_with_the_fix(make):
+    check_second_backward(make())
+
+
+@pytest.mark.parametrize("recipe", [*TORCHAO_RECIPES, "current"])
+def test_a_compiled_model_with_rmsnorm_learns_like_an_eager_one(recipe, caplog):
+    def losses(compiled):
+        rt = halfstep.Runtime(maker(recipe)(), compile=compiled)
+        model = nn.Sequential(mlp(), nn.RMSNorm(128), mlp(seed=1))
+        model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters()))
+        inputs, seen = torch.randn(256, 128).to(rt.device), []
+        for _ in range(60):
+            rt.backward(loss := (model(inputs) - inputs).square().mean())
+            optimizer.step(), optimizer.zero_grad()
+            assert not optimizer.step_was_skipped
+            seen.append(loss.detach())
+        return torch.stack(seen)
+
+    torch.compiler.reset()
+    compiled = losses(True)
+    assert "compile=True" not in caplog.text
+    assert error(compiled, losses(False)) < 0.05
+
+
+def test_only_a_training_forward_moves_delayed_scales():
+    backend = maker("delayed")()
+    model, inputs = backend.place(mlp()), torch.randn(16, 128, device=backend.device)
+    for training in False, True:
+        with backend.autocast(), torch.set_grad_enabled(training):
+            model(inputs)
+        assert (backend.state_dict()["fp8_scales"]["0.0"]["forward_scale"][0] != 1) == training

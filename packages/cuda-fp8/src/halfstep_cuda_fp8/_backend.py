@@ -29,11 +29,11 @@ _EMULATE = "emulate=True tries fp8's numerics on any device."
 class CudaFp8Backend(CudaBackend):
     """Runs the matmuls of large Linear layers in fp8, and the rest of the model in bf16.
 
-    `engine` is "auto", "transformer-engine" or "torchao". `recipe` is "current", "delayed", "block"
-    or "mxfp8" on the first, and "tensorwise" or "rowwise" on the second. `emulate` computes fp8's
-    numerics without its instructions, on the CPU if there is no GPU. `fallback` trains in 16 bits
-    on a card that cannot run the recipe. The options from `min_features` on choose the layers, and
-    those from `fp8_format` on go to Transformer Engine.
+    `engine` is "auto", "transformer-engine" or "torchao". `recipe` is "current", "delayed",
+    "block", "mxfp8" or "nvfp4" on the first, and "tensorwise" or "rowwise" on the second. `emulate`
+    computes fp8's numerics without its instructions, on the CPU if there is no GPU. `fallback`
+    trains in 16 bits on a card that cannot run the recipe. The options from `min_features` on
+    choose the layers, and those from `fp8_format` on go to Transformer Engine.
     """
 
     name = "cuda-fp8"
@@ -49,7 +49,7 @@ class CudaFp8Backend(CudaBackend):
         recipe: str | None = None,
         emulate: bool = False,
         fallback: bool = False,
-        min_features: int = 512,
+        min_features: int | None = None,
         keep_first_last: bool = True,
         include: Selector | None = None,
         exclude: Selector | None = None,
@@ -91,6 +91,7 @@ class CudaFp8Backend(CudaBackend):
         self.engine, self.recipe = self._engine.name, self._engine.recipe
         self._models = PlacedModels()
         self._fell_back: str | None = None
+        self._judged_speed = False
         self._cpu_backend: halfstep.Backend | None = None
         super().__init__(precision, **options)
         if emulate and self.device.type == "cpu":
@@ -147,7 +148,10 @@ class CudaFp8Backend(CudaBackend):
 
     def caveat(self) -> str | None:
         if self._emulate:
-            return "fp8 is emulated: its rounding is real, but it is slower than bf16."
+            return (
+                "fp8 is emulated: its rounding is real, but it is slower than bf16. For speed, "
+                "leave emulate out on a GPU with fp8, and pass compile=True."
+            )
         return self._fell_back
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -158,15 +162,23 @@ class CudaFp8Backend(CudaBackend):
         return _nested(outer, inner)
 
     def during_backward(self) -> AbstractContextManager[Any]:
-        return getattr(self._cpu_backend, "during_backward", nullcontext)()
+        if not self._judged_speed:  # Only now is it known whether the forward was compiled.
+            self._judged_speed = True
+            if self.collectives.rank == 0 and not self._emulate and (why := self._why_slow()):
+                logger.warning("fp8 is expected to be slower than bf16 here. %s", why)
+        outer = getattr(self._cpu_backend, "during_backward", nullcontext)()
+        return _nested(outer, self._engine.during_backward())
 
     def place(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> nn.Module:
+        self.convert(module, keep_fp32)
+        return super().place(module, keep_fp32)
+
+    def convert(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> None:
         report = self._policy.decide(module, self._engine, keep_fp32)
         if self._fell_back:
             report = Report(dict.fromkeys(report.layers, f"fell back to {self.precision}"))
         elif self._require_conversion:
             self._check_something_converts(module, report)
-        module = super().place(module, keep_fp32)
         for name, reason in report.layers.items():
             if reason is None:
                 _layers.convert(module.get_submodule(name), self._engine)
@@ -174,7 +186,6 @@ class CudaFp8Backend(CudaBackend):
                 _layers.restore(module.get_submodule(name))
         self._models.record(module, report)
         logger.info("Converted %d of %d layers.", len(report.converted), len(report.layers))
-        return module
 
     def report(self, model: nn.Module) -> Report:
         """Which layers of a placed or prepared model were converted, and why the rest were kept."""
@@ -197,6 +208,8 @@ class CudaFp8Backend(CudaBackend):
     def compile(self, module: nn.Module, **options: Any) -> Callable[..., Any]:
         if self._engine.has_scales and not self._fell_back:
             raise ValueError("Delayed scaling cannot be compiled. Pass recipe='current'.")
+        if not self._fell_back:
+            options = self._engine.compile_options(options)
         if self._cpu_backend:
             return self._cpu_backend.compile(module, **options)
         return super().compile(module, **options)
@@ -216,6 +229,20 @@ class CudaFp8Backend(CudaBackend):
         elif "rng" in state:
             logger.warning("The saved GPU generator has no use on the CPU.")
         self._models.load_scales(state.get("fp8_scales", {}))
+
+    def _why_slow(self) -> str | None:
+        reasons = []
+        if self._models.all_too_small():
+            other = ", or try recipe='tensorwise'" if self.recipe == "rowwise" else ""
+            reasons += [
+                "No converted Linear is large enough for its matmuls to repay the casts, by "
+                f"torchao's measurements on an H100: use the cuda backend{other}."
+            ]
+        if self._engine.lacks_compiler:
+            reasons += [
+                "Uncompiled, each of torchao's casts is several kernels: pass compile=True."
+            ]
+        return " ".join([*reasons, "`halfstep bench` times both."]) if reasons else None
 
     def _check_something_converts(self, model: nn.Module, report: Report) -> None:
         # A LayerNorm is fused but stays in 16 bits, so it counts only if no more was asked for.

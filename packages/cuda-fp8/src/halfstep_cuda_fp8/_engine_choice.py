@@ -28,6 +28,7 @@ _RECIPES: dict[str, tuple[str, tuple[str, ...]]] = {
     ),
     "block": (TRANSFORMER_ENGINE, ("fp8_format",)),
     "mxfp8": (TRANSFORMER_ENGINE, ("fp8_format", "margin")),
+    "nvfp4": (TRANSFORMER_ENGINE, ()),
 }
 _REMEDIES = {
     TORCHAO: "Install a torchao that fits this torch: 'torchao<0.18' for torch 2.8 and 2.9.",

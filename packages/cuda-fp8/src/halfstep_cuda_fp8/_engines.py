@@ -13,7 +13,7 @@ TRANSFORMER_ENGINE = "transformer-engine"
 
 
 class Engine(ABC):
-    """One library with one recipe. It never changes, and its kernels hold whatever does."""
+    """One library with one recipe. Its kernels hold the scales, so copies of a model share it."""
 
     name: str
     recipe: str
@@ -22,6 +22,16 @@ class Engine(ABC):
     has_layernorm = False
     has_scales = False
     """Whether scales carry over from one step to the next."""
+    has_thresholds = False
+    """Whether `pays` was measured on this library, and so may choose layers."""
+    lacks_compiler = False
+    """Whether a layer has trained uncompiled, though this library needs the compiler for speed."""
+
+    def pays(self, inputs: int, outputs: int) -> bool:
+        """Whether a Linear is large enough to beat bf16, by torchao's measurements on an H100."""
+        if self.recipe == "rowwise":
+            return outputs > 2048 and inputs > (1024 if outputs > 4096 else 2048)
+        return outputs > 1024 or inputs > 4096
 
     @abstractmethod
     def unmet_need(self, device: torch.device) -> str | None:
@@ -37,6 +47,13 @@ class Engine(ABC):
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()
+
+    def during_backward(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def compile_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """`torch.compile`'s arguments, with whatever the recipe needs."""
+        return options
 
     def checkpoint(self, function: Callable[..., Any], *args: Any) -> Any:
         """Recompute with the forward's scales. Only for an engine that `has_scales`."""

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from halfstep_cuda_fp8 import _layers
-from halfstep_cuda_fp8._policy import Report
+from halfstep_cuda_fp8._policy import Report, pays
 
 logger = logging.getLogger("halfstep")
 
@@ -45,6 +45,11 @@ class PlacedModels:
         live = {name for name, m in placed.named_modules() if isinstance(m, _layers.Converted)}
         gone = [name for name, reason in layers.items() if reason is None and name not in live]
         return Report({**layers, **dict.fromkeys(gone, "it was restored")})
+
+    def all_too_small(self) -> bool:
+        """Whether Linears have converted, and none of them is large enough to beat bf16."""
+        linears = [layer for _, layer in self._converted() if isinstance(layer, nn.Linear)]
+        return bool(linears) and not any(pays(layer, layer._engine) for layer in linears)
 
     def scales(self) -> dict[str, dict[str, Tensor]]:
         found = {key: _layers.get_scales(layer) for key, layer in self._converted()}

@@ -14,6 +14,8 @@ from halfstep_cuda_fp8._layers import plain_type
 
 logger = logging.getLogger("halfstep")
 
+_FLOOR = 512
+
 Predicate = Callable[[str, nn.Module], bool]
 Selector = str | Iterable[str] | Predicate
 
@@ -46,16 +48,17 @@ class Policy:
     def __init__(
         self,
         *,
-        min_features: int,
+        min_features: int | None,
         keep_first_last: bool,
         include: Selector | None,
         exclude: Selector | None,
         convert_linear: bool,
         convert_layernorm: bool,
     ) -> None:
-        if type(min_features) is not int or min_features < 0:
+        if min_features is not None and (type(min_features) is not int or min_features < 0):
             raise ValueError(f"min_features must be a whole number from 0, not {min_features!r}.")
-        self._min_features = min_features
+        self._min_features = _FLOOR if min_features is None else min_features
+        self._by_thresholds = min_features is None
         self._keep_first_last = keep_first_last
         self._include = None if include is None else _parse("include", include)
         self._exclude = () if exclude is None else _parse("exclude", exclude)
@@ -84,7 +87,14 @@ class Policy:
                 return f"it is the {end} Linear, and keep_first_last=True"
             return None
 
-        return Report({names[0]: reason_to_keep(layer, names) for layer, names in aliases.items()})
+        reasons = {layer: reason_to_keep(layer, names) for layer, names in aliases.items()}
+        chosen = [layer for layer in linears if reasons[layer] is None]
+        small = [layer for layer in chosen if not pays(layer, engine)]
+        # If none would be left, the model converts all the same, and the backend says it is slow.
+        if self._by_thresholds and engine.has_thresholds and len(small) < len(chosen):
+            for layer in small:
+                reasons[layer] = f"{_shape(layer)} is too small for {engine.recipe} fp8 to pay"
+        return Report({aliases[layer][0]: reason for layer, reason in reasons.items()})
 
     def _unwanted(
         self, layer: nn.Module, names: list[str], keep_fp32: Collection[str]
@@ -108,6 +118,11 @@ class Policy:
                 if not any(fnmatchcase(name, pattern) for name in names):
                     kind = type(model).__name__
                     logger.warning("%s=%r matches no module of this %s.", option, pattern, kind)
+
+
+def pays(layer: nn.Linear, engine: Engine) -> bool:
+    outputs, inputs = layer.weight.shape
+    return min(inputs, outputs) >= _FLOOR and engine.pays(inputs, outputs)
 
 
 def summarize(report: Report) -> str:

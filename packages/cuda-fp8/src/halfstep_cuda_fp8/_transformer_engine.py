@@ -3,10 +3,11 @@
 tools/check_transformer_engine.py checks each name and keyword here against the published source.
 """
 
+import traceback
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, ClassVar
 
 import torch
 import transformer_engine.pytorch as te
@@ -24,6 +25,8 @@ _RECIPES = {
     "delayed": (recipes.DelayedScaling, te.is_fp8_available, 16),
     "block": (recipes.Float8BlockScaling, te.is_fp8_block_scaling_available, 128),
     "mxfp8": (recipes.MXFP8BlockScaling, te.is_mxfp8_available, 32),
+    # Its blocks hold 16 values, but the library itself pads for it to 128.
+    "nvfp4": (recipes.NVFP4BlockScaling, te.is_nvfp4_available, 128),
 }
 _FORMATS = {"hybrid": recipes.Format.HYBRID, "e4m3": recipes.Format.E4M3}
 _PASSES = {"forward": "scaling_fwd", "backward": "scaling_bwd"}
@@ -32,6 +35,8 @@ _PASSES = {"forward": "scaling_fwd", "backward": "scaling_bwd"}
 class TransformerEngine(Engine):
     name = TRANSFORMER_ENGINE
     has_layernorm = True
+    _recorded: ClassVar[int] = 0
+    """Training calls under delayed scaling. The library pools their maxima across the process."""
 
     def __init__(self, recipe: str, amax_reduction_group: Any = None, **options: Any) -> None:
         _check(amax_reduction_group, **options)
@@ -46,6 +51,13 @@ class TransformerEngine(Engine):
     def unmet_need(self, device: torch.device) -> str | None:
         _, probe, _ = _RECIPES[self.recipe]
         available, reason = probe(return_reason=True)
+        if (
+            available
+            and self.recipe == "nvfp4"
+            and torch.cuda.get_device_capability(device)[0] > 11
+        ):
+            # The probe allows these, where the recipe is known to crash or give zero gradients.
+            return "It needs compute capability 10.0 or higher, and below 12.0."
         return None if available else reason
 
     def build(self, layer: nn.Linear | nn.LayerNorm) -> nn.Module:
@@ -54,8 +66,7 @@ class TransformerEngine(Engine):
         outputs, inputs = layer.weight.shape
         kernel = te.Linear(inputs, outputs, bias=layer.bias is not None, device="meta")
         if self.has_scales:
-            # Scales must exist to be loaded. With grad mode on, leaving would move all scales.
-            with torch.inference_mode(False), torch.no_grad(), self.autocast():
+            with torch.inference_mode(False), self.autocast():  # Scales must exist to be loaded.
                 kernel.init_fp8_metadata(num_gemms=1)
         return kernel
 
@@ -67,6 +78,8 @@ class TransformerEngine(Engine):
                 "torch.autocast, where its scales would be wrong. Use rt.checkpoint (or "
                 "backend.checkpoint) and the backend's autocast, or pass recipe='current'."
             )
+        if self.has_scales and torch.is_grad_enabled():
+            TransformerEngine._recorded += 1
         if entered:
             return kernel(rows)
         # torch.utils.checkpoint restores torch's autocast only.
@@ -74,7 +87,33 @@ class TransformerEngine(Engine):
             return kernel(rows)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return te.autocast(enabled=True, recipe=self._settings, amax_reduction_group=self._group)
+        region = te.autocast(enabled=True, recipe=self._settings, amax_reduction_group=self._group)
+        return self._moving_scales_if_used(region) if self.has_scales else region
+
+    @contextmanager
+    def _moving_scales_if_used(self, region: AbstractContextManager[Any]) -> Iterator[None]:
+        """Leaving with grad mode on moves all scales, by a collective that every rank must join."""
+        before = self._recorded
+        with ExitStack() as outer, region:
+            try:
+                yield
+            finally:
+                if self._recorded == before:
+                    outer.enter_context(torch.no_grad())
+
+    @contextmanager
+    def during_backward(self) -> Iterator[None]:
+        try:
+            yield
+        except (AttributeError, TypeError) as error:
+            # The first backward has let go of what was saved. Releases differ in how that fails.
+            if "restore_from_" not in traceback.extract_tb(error.__traceback__)[-1].name:
+                raise
+            raise HalfstepError(
+                "Transformer Engine's layers allow one backward for each forward, even with "
+                "retain_graph=True. Add the losses up and call rt.backward once, run the forward "
+                "again, or pass engine='torchao'."
+            ) from error
 
     def checkpoint(self, function: Callable[..., Any], *args: Any) -> Any:
         if not torch.is_grad_enabled():

@@ -14,8 +14,11 @@ Run = Callable[[nn.Module], Tensor]
 
 
 class Trial:
-    def __init__(self, backend: Backend, model: nn.Module, run: Run, weights: str) -> None:
-        self.rt, self._run, self.weights = Runtime(backend, weights=weights), run, weights
+    def __init__(
+        self, backend: Backend, model: nn.Module, run: Run, weights: str, compile: bool = False
+    ) -> None:
+        self.rt = Runtime(backend, weights=weights, compile=compile)
+        self._run, self.weights = run, weights
         model = copy.deepcopy(model)
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         # The rate is too small to move a weight, so every step meets the same model.

@@ -3,7 +3,7 @@
 import argparse
 import json
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from halfstep._bench.timing import interleave
@@ -16,6 +16,7 @@ from halfstep._errors import BackendUnavailableError
 from halfstep._protocols import Backend, optional
 from halfstep._text import table
 from halfstep.backends._eager import EagerBackend
+from halfstep.backends._registry import get_backend
 
 _MOST_DRIFT = 0.1
 _LEAST_GAIN = 0.03
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="returns (model, run), where run(model) is a loss; default: the demo's model",
     )
     add_backend_flags(parser)
+    parser.add_argument("--compile", action="store_true", help="compile the model in every setting")
     parser.add_argument("--rounds", type=positive, default=11, help="timed turns; default: 11")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
@@ -48,15 +50,17 @@ def _measure(args: argparse.Namespace, first: Backend, chosen: factory.Workload)
     model, run_model = chosen
     served = optional(first, "precisions") or (first.precision,)
     trials, gradients, left_out = {}, {}, {}
-    settings = {precision: (precision, "fp32") for precision in ("fp32", *served)}
-    settings |= {_label(each, "bf16"): (each, "bf16") for each in served if each in ("bf16", "fp8")}
+    # Whoever can run fp8 can run bf16, so that is what fp8 must beat.
+    compared = ("fp32", "bf16", *served) if "fp8" in served else ("fp32", *served)
+    settings = {precision: (precision, "fp32") for precision in compared}
+    settings |= {_label(p, "bf16"): (p, "bf16") for p in compared if p in ("bf16", "fp8")}
     for label, (precision, weights) in settings.items():
         try:
             if precision in served:
                 backend = make_backend(args.backend, args.option, precision, toy=not args.factory)
             else:
-                backend = _plain_fp32(first)
-            trial = Trial(backend, model, run_model, weights)
+                backend = _beside(first, precision)
+            trial = Trial(backend, model, run_model, weights, args.compile)
             gradients[label], trials[label] = trial.gradient(), trial
         except RuntimeError as error:
             # With bf16 weights, a model's own code may mix dtypes that torch refuses to.
@@ -76,6 +80,7 @@ def _measure(args: argparse.Namespace, first: Backend, chosen: factory.Workload)
     ratios, exact = interleave(steps, rounds=args.rounds, calls=calls, wait=wait), gradients["fp32"]
     rows = [
         {
+            "backend": trial.rt.backend.name,
             "precision": settings[label][0],
             "weights": trial.weights,
             "step_seconds": ratios[label].seconds,
@@ -86,6 +91,10 @@ def _measure(args: argparse.Namespace, first: Backend, chosen: factory.Workload)
         }
         for label, trial in trials.items()
     ]
+    bf16 = {row["weights"]: row["over_fp32"] for row in rows if row["precision"] == "bf16"}
+    for row in rows:
+        if row["precision"] == "fp8" and row["weights"] in bf16:
+            row["over_bf16"] = row["over_fp32"] / bf16[row["weights"]]
     # Programs that read the JSON find one row for each precision in the first list.
     return {
         "backend": first.name,
@@ -99,7 +108,8 @@ def _measure(args: argparse.Namespace, first: Backend, chosen: factory.Workload)
 def recommend(rows: list[dict[str, Any]]) -> dict[str, str]:
     """The fastest setting whose gradient stays near fp32's. The first row is fp32's."""
     faithful = [row for row in rows if row["drift"] <= _MOST_DRIFT]
-    best = min(faithful, key=lambda row: row["over_fp32"])
+    worthwhile = [row for row in faithful if row.get("over_bf16", 0) < 1 - _LEAST_GAIN]
+    best = min(worthwhile, key=lambda row: row["over_fp32"])
     reason = f"its step takes {best['over_fp32']:.2f} times fp32's"
     if best["over_fp32"] >= 1 - _LEAST_GAIN:
         best, reason = rows[0], "nothing that stays close to it is clearly faster"
@@ -115,14 +125,23 @@ def _label(precision: str, weights: str) -> str:
     return precision if weights == "fp32" else f"{precision} with weights={weights}"
 
 
-def _plain_fp32(other: Backend) -> Backend:
+def _beside(other: Backend, precision: str) -> Backend:
+    """What a user would take for a precision that `other` lacks, on the same device."""
+    with suppress(BackendUnavailableError):
+        if (backend := get_backend("auto", precision=precision)).device == other.device:
+            return backend
+
     class Plain(EagerBackend):
         name, device_type = "plain", str(other.device)
 
-    return Plain("fp32")
+    return Plain(precision)
 
 
 def _as_text(report: dict[str, Any]) -> str:
+    measured = {
+        _label(r["precision"], r["weights"]): r
+        for r in report["precisions"] + report["bf16_weights"]
+    }
     rows = [
         (
             row["precision"],
@@ -132,7 +151,7 @@ def _as_text(report: dict[str, Any]) -> str:
             f"{row['peak_bytes'] / 2**20:,.1f} MiB" if row["peak_bytes"] else "not visible",
             f"{row['drift']:.2%}",
         )
-        for row in report["precisions"] + report["bf16_weights"]
+        for row in measured.values()
     ]
     lines = [
         table(
@@ -141,6 +160,11 @@ def _as_text(report: dict[str, Any]) -> str:
         "",
     ]
     lines += [table([[f"{name} is left out: {why}"]]) for name, why in report["left_out"].items()]
+    lines += [
+        f"{label} takes {row['over_bf16']:.2f} times as long as {_label('bf16', row['weights'])}."
+        for label, row in measured.items()
+        if "over_bf16" in row
+    ]
     choice = _label(report["recommendation"], report["weights"])
-    lines += [f"On {report['backend']}, use {choice}: {report['reason']}."]
+    lines += [f"On {measured[choice]['backend']}, use {choice}: {report['reason']}."]
     return "\n".join(lines)

@@ -37,3 +37,8 @@ class Float8BlockScaling(Recipe):
 class MXFP8BlockScaling(Recipe):
     margin: int = 0
     fp8_format: Format = Format.E4M3
+
+
+@dataclass
+class NVFP4BlockScaling(Recipe):
+    fp8_format: Format = Format.E4M3

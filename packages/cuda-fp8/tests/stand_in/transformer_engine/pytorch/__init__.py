@@ -5,6 +5,7 @@ from .quantization import (
     is_fp8_available,
     is_fp8_block_scaling_available,
     is_mxfp8_available,
+    is_nvfp4_available,
 )
 
 __all__ = [
@@ -15,4 +16,5 @@ __all__ = [
     "is_fp8_available",
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
+    "is_nvfp4_available",
 ]

@@ -1,4 +1,5 @@
 import collections
+import copy
 import pickle
 
 import torch
@@ -9,10 +10,27 @@ from .distributed import _region
 from .quantization import _dtype, _state, _update_scales
 
 _BLOCKS = {recipes.MXFP8BlockScaling: 32, recipes.Float8BlockScaling: 128}
+_MULTIPLES = {**_BLOCKS, recipes.NVFP4BlockScaling: 32}
+
+
+def _round_to_fp4(tensor, stochastic):
+    """E2M1, with an E4M3 scale for each 16 values. The Hadamard transform is left out."""
+    values = tensor.float().unflatten(-1, (-1, 16))
+    outer = values.abs().max().clamp(min=1e-30) / (6 * 448)
+    inner = (values.abs().amax(-1, keepdim=True) / 6 / outer).clamp(max=448)
+    scale = (inner.to(torch.float8_e4m3fn).float() * outer).clamp(min=1e-30)
+    values = (values / scale).clamp(-6, 6)
+    step = values.abs().clamp(min=1).log2().floor().exp2() / 2
+    offset = torch.rand_like(values) if stochastic else 0.5
+    return ((values / step + offset).floor() * step * scale).reshape(tensor.shape)
 
 
 def _round(tensor, recipe, key, meta, slot):
     """The values that the tensor has after a trip through float8."""
+    if isinstance(recipe, recipes.NVFP4BlockScaling):
+        if slot == 0 and tensor.dtype != torch.bfloat16:
+            raise RuntimeError("RHT is only supported for bfloat16 input")
+        return _round_to_fp4(tensor, stochastic=key == "scaling_bwd")
     dtype = _dtype(recipe, key)
     top, values = torch.finfo(dtype).max, tensor.float()
     if isinstance(recipe, recipes.DelayedScaling):
@@ -26,26 +44,37 @@ def _round(tensor, recipe, key, meta, slot):
     return ((values * scale).clamp(-top, top).to(dtype).float() / scale).reshape(tensor.shape)
 
 
+def _restore_from_func_ctx(ctx):
+    if ctx.tensor_objects is None:
+        raise AttributeError("ctx must have .tensor_objects to restore saved tensors")
+    objects, ctx.tensor_objects = ctx.tensor_objects, None
+    return *ctx.saved_tensors, *objects
+
+
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, rows, weight, meta, recipe, first):
+    def forward(ctx, rows, weight, meta, recipe, first, sharded):
         dtype = rows.dtype
         rows = _round(rows, recipe, "scaling_fwd", meta, 0)
-        weight = _round(weight, recipe, "scaling_fwd", meta, 1)
-        ctx.save_for_backward(rows, weight)
-        ctx.extras = meta, recipe, first
+        rounded = _round(weight, recipe, "scaling_fwd", meta, 1)
+        # Unless it knows that FSDP2 will gather the weight again, it keeps a whole copy.
+        ctx.save_for_backward(rows, weight if sharded else rounded)
+        ctx.tensor_objects = meta, recipe, first, sharded and copy.deepcopy(meta.get("scaling_fwd"))
+        ctx.sharded = sharded
         with torch.autocast("cpu", enabled=False):
-            return (rows @ weight.T).to(dtype)
+            return (rows @ rounded.T).to(dtype)
 
     @staticmethod
     def backward(ctx, grad):
-        (rows, weight), (meta, recipe, first) = ctx.saved_tensors, ctx.extras
-        if len(rows) % _BLOCKS.get(type(recipe), 16):
+        rows, weight, meta, recipe, first, scales = _restore_from_func_ctx(ctx)
+        if ctx.sharded:
+            weight = _round(weight, recipe, "scaling_fwd", {"scaling_fwd": scales}, 1)
+        if len(rows) % _MULTIPLES.get(type(recipe), 16):
             raise RuntimeError(f"cuBLAS cannot make the weight gradient of {len(rows)} rows.")
         grad = _round(grad, recipe, "scaling_bwd", meta, 0)
         if first:
             _update_scales("scaling_bwd")
-        return grad @ weight, grad.T @ rows, None, None, None
+        return grad @ weight, grad.T @ rows, None, None, None, None
 
 
 class _Module(nn.Module):
@@ -53,6 +82,11 @@ class _Module(nn.Module):
         super().__init__()
         if not torch.cuda.is_available():
             raise RuntimeError("TransformerEngine needs CUDA.")
+
+    @property
+    def is_fsdp2(self):
+        """Unless told, the library looks for itself among the children of FSDP2's modules."""
+        return getattr(self, "_is_fsdp2", False)
 
     def get_extra_state(self):
         return torch.tensor(list(pickle.dumps("recipe and scales")), dtype=torch.uint8)
@@ -109,13 +143,14 @@ class Linear(_Module):
             for own, given in zip(self.fp8_meta.get(key, ()), fp8_meta_tensors[key], strict=False):
                 own.copy_(given)
 
+    @torch.compiler.disable  # as in all but the newest releases
     def forward(self, inp, is_first_microbatch=None):
         dtype, recipe = self._compute_dtype(inp), _state.recipe
         bias = self.bias.to(dtype) if self.use_bias else None
         if recipe is None:
             return nn.functional.linear(inp, self.weight, bias)
         rows, meta = inp.to(dtype).reshape(-1, inp.shape[-1]), self.fp8_meta
-        block = _BLOCKS.get(type(recipe))
+        block = _MULTIPLES.get(type(recipe))
         for height, width in rows.shape, self.weight.shape:
             if height % (block or 8) or width % (block or 16):
                 raise ValueError(f"FP8 execution cannot take dims=[{height}, {width}].")
@@ -132,7 +167,7 @@ class Linear(_Module):
                 meta = self._stash.popleft()
         first = _state.first and (rows.requires_grad or self.weight.requires_grad)
         _state.first = _state.first and not first
-        out = _Matmul.apply(rows, self.weight, meta, recipe, first)
+        out = _Matmul.apply(rows, self.weight, meta, recipe, first, self.is_fsdp2)
         return (out if bias is None else out + bias).reshape(*inp.shape[:-1], out.shape[-1])
 
 

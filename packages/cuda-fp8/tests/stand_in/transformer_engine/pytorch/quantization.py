@@ -23,6 +23,11 @@ def is_mxfp8_available(return_reason=False):
     return _answer((10, 0) <= torch.cuda.get_device_capability() < (12, 0), reason, return_reason)
 
 
+def is_nvfp4_available(return_reason=False):
+    reason = "Device compute capability 10.0 or higher required for NVFP4 execution."
+    return _answer(torch.cuda.get_device_capability() >= (10, 0), reason, return_reason)
+
+
 def is_fp8_block_scaling_available(return_reason=False):
     reason = "FP8 block scaled GEMM requires compute capability 9.0 or higher and CUDA >= 12.9."
     cuda = tuple(map(int, torch.version.cuda.split(".")))
@@ -50,6 +55,7 @@ class autocast:
             probe = {
                 recipes.Float8BlockScaling: is_fp8_block_scaling_available,
                 recipes.MXFP8BlockScaling: is_mxfp8_available,
+                recipes.NVFP4BlockScaling: is_nvfp4_available,
             }.get(type(self._recipe), is_fp8_available)
             available, reason = probe(return_reason=True)
             if not available:
