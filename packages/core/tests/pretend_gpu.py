@@ -341,7 +341,7 @@ _IN_FP32 = (
     *("binary_cross_entropy_with_logits", "cosine_similarity", "layer_norm", "group_norm"),
     *("exp", "expm1", "log", "log1p", "log2", "reciprocal", "rsqrt", "softplus", "logsumexp"),
     *("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar", "softmax.int", "log_softmax.int"),
-    *("sum", "sum.dim_IntList", "prod", "cumsum", "cumprod", "linalg_vector_norm"),
+    *("sum", "sum.dim_IntList", "prod", "prod.dim_int", "cumsum", "cumprod", "linalg_vector_norm"),
 )
 
 

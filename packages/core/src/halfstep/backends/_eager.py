@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from halfstep._precision import AUTOCAST_DTYPES, Precision, parse_precision
 from halfstep._protocols import Collectives, Reducer, Scaler
+from halfstep.backends._cpu_fp16 import complete_autocast, traced_with_them
 from halfstep.backends._process_group import ProcessGroupCollectives
 from halfstep.backends._reducers import SoloReducer
 from halfstep.backends._repair import Repair
@@ -82,6 +83,8 @@ class EagerBackend:
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":
             return torch.autocast(self.device.type, enabled=False)
+        if self._is_cpu_fp16() and not torch.compiler.is_dynamo_compiling():
+            complete_autocast()
         # The weight cache goes stale after an update, and drops gradients after a no_grad use.
         dtype = AUTOCAST_DTYPES[self.precision]
         return torch.autocast(self.device.type, dtype=dtype, cache_enabled=False)
@@ -119,7 +122,9 @@ class EagerBackend:
     def compile(self, module: nn.Module, **options: Any) -> Callable[..., Any]:
         from torch._functorch import config
 
-        compiled = torch.compile(module, **options)
+        compiled: Callable[..., Any] = torch.compile(module, **options)
+        if self._is_cpu_fp16():
+            compiled = traced_with_them(compiled)
         if not hasattr(config, "backward_pass_autocast"):
             return compiled
 
@@ -174,6 +179,9 @@ class EagerBackend:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "rng" in state:
             torch.get_device_module(self.device).set_rng_state(state["rng"], self.device)
+
+    def _is_cpu_fp16(self) -> bool:
+        return self.precision == "fp16" and self.device.type == "cpu"
 
 
 def _mark_progress(device: torch.device) -> Callable[[], object]:

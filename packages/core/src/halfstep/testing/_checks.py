@@ -1,9 +1,8 @@
 """The checks. Each takes a maker of backends, and returns what it measured."""
 
 import copy
+import functools
 import math
-import shutil
-import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,8 @@ import torch
 from halfstep._precision import AUTOCAST_DTYPES
 from halfstep._protocols import Backend, Collectives, Scaler, optional
 from halfstep._runtime.runtime import Runtime
+from halfstep.testing._model_checks import bf16_weights, convnet, dropout, llama
+from halfstep.testing._operations import operations
 from halfstep.testing._waits import Waits
 from halfstep.testing._workload import (
     INIT_SCALE,
@@ -26,6 +27,7 @@ from halfstep.testing._workload import (
     new_optimizer,
     on_device,
     plain_updates,
+    shared_folder,
     values,
     weight_of,
     weight_on,
@@ -54,7 +56,7 @@ def scaler(make: Make) -> str:
     expect(isinstance(scaler, Scaler), "the scaler lacks members of halfstep.Scaler")
     scaling = backend.precision == "fp16"
     expect(scaler.get_scale() == (INIT_SCALE if scaling else 1), "fp16 alone must scale its loss")
-    reducer, optimizer = backend.distribute(model), new_optimizer(model)
+    reducer, optimizer = backend.distribute(model), new_optimizer(model.parameters())
     for spoiler in (math.inf, 1.0) if scaling else (1.0,):
         optimizer.zero_grad()
         with backend.autocast():
@@ -125,7 +127,8 @@ def host_waits(make: Make) -> str:
     fused = not on_host and has_fused_optimizers(backend)
     weigh: Any = weight_of if on_host else weight_on(backend)
     options: dict[str, Any] = {"accumulate": 2, "max_grad_norm": 0.02, "skip_nonfinite": True}
-    loop = Loop(backend, start := new_model(), fused=fused, **options)
+    optimizer = functools.partial(new_optimizer, fused=fused)
+    loop = Loop(backend, start := new_model(), optimizer, **options)
     loop.run(range(4), weigh=weigh)
     with Waits(on_host) as waits:
         loop.run(range(4, 4 + 2 * updates), weigh=weigh)
@@ -157,7 +160,7 @@ def ties(make: Make) -> str:
 
     # This optimizer has state, and holds the parameters from before the move.
     rt, model = Runtime(make(), scaler={"init_scale": INIT_SCALE}), copy.deepcopy(start)
-    optimizer = new_optimizer(model)
+    optimizer = new_optimizer(model.parameters())
     for parameter in model.parameters():
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     optimizer, prepared = rt.prepare(optimizer), rt.prepare(model)
@@ -236,8 +239,7 @@ def resume(make: Make) -> str:
     """From the middle of a window, with dropout."""
     first = Loop(make(), new_model(dropout=0.2), accumulate=2)
     rt = first.rt
-    folder = rt.gather_objects(tempfile.mkdtemp() if rt.is_main else None)[0]
-    try:
+    with shared_folder(rt) as folder:
         rt.seed(2, per_rank=True)
         first.run(range(3))
         rt.save(folder)
@@ -247,10 +249,6 @@ def resume(make: Make) -> str:
         second.rt.load(folder)
         second.run(range(3, 6))
         gap = (values(second.model) - wanted).abs().max().item()
-        rt.barrier()
-    finally:
-        if rt.is_main:
-            shutil.rmtree(folder)
     expect(gap == 0, f"the resumed weights differ by up to {gap:.1e}")
     return "bit for bit"
 
@@ -274,6 +272,7 @@ CHECKS = {
     check.__name__: check
     for check in (
         autocast,
+        operations,
         scaler,
         skips,
         invariant,
@@ -281,7 +280,11 @@ CHECKS = {
         device_weights,
         host_waits,
         ties,
+        llama,
+        convnet,
+        bf16_weights,
         recompute,
+        dropout,
         keep_fp32,
         collectives,
         one_reduction,

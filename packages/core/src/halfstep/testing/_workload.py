@@ -1,7 +1,10 @@
 """The small model that the checks train, and its update in plain fp32 PyTorch."""
 
 import copy
-from collections.abc import Callable, Iterable
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ from halfstep._runtime.runtime import Runtime
 
 Make = Callable[[], Backend]
 Batch = tuple[Tensor, Tensor]
+MakeOptimizer = Callable[[Iterable[Tensor]], Optimizer]
 
 WIDTH = 128
 ROWS = 32
@@ -39,9 +43,9 @@ def new_model(dropout: float = 0.0, tied: bool = False, seed: int = 0) -> nn.Seq
     return nn.Sequential(first, nn.Tanh(), second, nn.Dropout(dropout), third, nn.Tanh(), last)
 
 
-def new_optimizer(model: nn.Module, fused: bool = False) -> Optimizer:
+def new_optimizer(parameters: Iterable[Tensor], fused: bool = False) -> Optimizer:
     """Unlike Adam's, its update shows a gradient of the wrong size."""
-    return torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5, fused=fused or None)
+    return torch.optim.SGD(parameters, lr=0.5, momentum=0.5, fused=fused or None)
 
 
 def new_batch(index: int, rank: int) -> Batch:
@@ -81,13 +85,17 @@ class Loop:
     """A Runtime with a model, an optimizer and a scheduler, all made before `prepare`."""
 
     def __init__(
-        self, backend: Backend, start: nn.Module, fused: bool = False, **options: Any
+        self,
+        backend: Backend,
+        start: nn.Module,
+        optimizer: MakeOptimizer = new_optimizer,
+        **options: Any,
     ) -> None:
         self.rt = Runtime(backend, scaler={"init_scale": INIT_SCALE}, **options)
         model = copy.deepcopy(start)
-        optimizer = new_optimizer(model, fused)
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.93)
-        self.model, self.optimizer, self.scheduler = self.rt.prepare(model, optimizer, scheduler)
+        stepper = optimizer(model.parameters())
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(stepper, 0.93)
+        self.model, self.optimizer, self.scheduler = self.rt.prepare(model, stepper, scheduler)
 
     def run(
         self,
@@ -110,21 +118,33 @@ def plain_updates(
     world_size: int,
     max_norm: float | None = None,
     weigh: Callable[[int, int], int] = weight_of,
+    optimizer: MakeOptimizer = new_optimizer,
 ) -> nn.Module:
     model = copy.deepcopy(start)
-    optimizer = new_optimizer(model)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.93)
+    stepper = optimizer(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(stepper, 0.93)
     for window in windows:
         parts = [(index, rank) for index in window for rank in range(world_size)]
         total = sum(weigh(*part) for part in parts)
-        optimizer.zero_grad()
+        stepper.zero_grad()
         losses = [loss_of(model, new_batch(*part)) * (weigh(*part) / total) for part in parts]
         torch.stack(losses).sum().backward()
         if max_norm is not None:
             nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-        optimizer.step()
+        stepper.step()
         scheduler.step()
     return model
+
+
+@contextmanager
+def shared_folder(rt: Runtime) -> Iterator[str]:
+    folder = rt.gather_objects(tempfile.mkdtemp() if rt.is_main else None)[0]
+    try:
+        yield folder
+        rt.barrier()
+    finally:
+        if rt.is_main:
+            shutil.rmtree(folder)
 
 
 def values(model: nn.Module) -> Tensor:
