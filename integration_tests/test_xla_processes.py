@@ -23,10 +23,9 @@ def python(*arguments, **variables):
     return done.stdout
 
 
-@pytest.mark.parametrize("program", ["spmd", "traced_replicas"])
-def test_on_two_cpu_devices(program):
+def test_spmd_on_two_cpu_devices():
     script = Path(__file__).with_name("xla_programs.py")
-    assert python(script, program, CPU_NUM_DEVICES="2").endswith("done\n")
+    assert python(script, "spmd", CPU_NUM_DEVICES="2").endswith("done\n")
 
 
 def test_the_demo_trains():

@@ -1,4 +1,5 @@
 import math
+import sys
 from importlib import metadata
 
 import pytest
@@ -7,6 +8,7 @@ import torch.distributed as dist
 from loops import batches, micro_step, mlp, prepared
 from neuron_stand_in import Device, OnCpu, install
 from packaging.requirements import Requirement
+from torch.nn import functional
 
 import halfstep
 from halfstep.testing import BackendTests, run_checks
@@ -16,6 +18,8 @@ from halfstep_neuron import _stacks
 @pytest.fixture
 def device(monkeypatch):
     monkeypatch.setattr(torch, "neuron", Device(), raising=False)
+    monkeypatch.setitem(sys.modules, torch.neuron.chip.module, torch.neuron.chip)
+    monkeypatch.setattr(functional, "dropout", torch.neuron.chip.dropout)
     return torch.neuron
 
 
@@ -64,6 +68,34 @@ def test_restoring_the_devices_generator_spares_the_cpus(device):
     backend.load_state_dict(state)
     assert torch.equal(torch.rand(3, generator=device.generator), expected)
     assert torch.equal(torch.get_rng_state(), on_cpu)
+
+
+def test_dropout_goes_on_alike_after_a_resume(device, tmp_path):
+    rt, *_ = prepared(mlp(), None, backend=OnCpu())
+    functional.dropout(torch.ones(99))
+    rt.save(tmp_path)
+    expected = functional.dropout(torch.ones(99))
+    rt.load(tmp_path)
+    assert torch.equal(functional.dropout(torch.ones(99)), expected)
+
+
+def test_a_recomputation_draws_the_same_dropout_and_moves_no_generator(device):
+    def gradient_and_next_draw(call):
+        rt.seed(3)
+        x = torch.ones(99, requires_grad=True)
+        y = call(lambda x: functional.dropout(x).square(), x)
+        rt.backward(functional.dropout(y).sum())
+        return x.grad, functional.dropout(torch.ones(99))
+
+    rt = halfstep.Runtime(OnCpu())
+    plain = gradient_and_next_draw(lambda function, x: function(x))
+    torch.testing.assert_close(gradient_and_next_draw(rt.checkpoint), plain)
+
+
+@pytest.mark.parametrize("value", ["1", "true", "True", "", "0", "false", "off", "yes"])
+def test_compile_only_is_read_as_aws_reads_it(value, device, monkeypatch):
+    monkeypatch.setenv("TORCH_NEURONX_COMPILE_ONLY", value)
+    assert OnCpu().dry_run() == (value in ("1", "true", "True"))
 
 
 def test_a_compile_only_run_judges_and_saves_nothing(device, monkeypatch, tmp_path):

@@ -79,6 +79,15 @@ def test_a_worker_count_that_the_chips_cannot_form_is_refused(
         halfstep.get_backend("neuron")
 
 
+def test_trn2_runs_128_workers_only_with_its_cores_unpaired(monkeypatch):
+    monkeypatch.setattr(_stacks, "instance_type", lambda: "trn2.48xlarge")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "128")
+    with pytest.raises(halfstep.BackendUnavailableError, match="cannot run 128"):
+        halfstep.get_backend("neuron")
+    monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "1")
+    assert halfstep.get_backend("neuron").stack == "xla"
+
+
 def test_fp16_and_a_host_without_chips_are_refused(monkeypatch):
     with pytest.raises(ValueError, match="cannot serve fp16"):
         halfstep.get_backend("neuron", precision="fp16")

@@ -1,4 +1,5 @@
 import functools
+import threading
 import warnings
 
 import pytest
@@ -112,6 +113,11 @@ def test_an_evaluation_loop_is_cut_at_each_batch_and_keeps_its_order():
     seen = [x + 1 for x, _ in loader]
     assert metrics.counter_value("MarkStep") == 6
     assert all(torch.equal(ours.cpu(), x + 1) for ours, (x, _) in zip(seen, data, strict=True))
+
+
+def test_no_other_thread_makes_tensors_that_could_slip_into_a_graph():
+    moved = halfstep.get_backend("xla").prefetch(iter(range(5)), lambda _: threading.get_ident())
+    assert list(moved) == [threading.get_ident()] * 5
 
 
 def test_a_loop_that_keeps_compiling_is_told_the_likely_cause():

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from halfstep import BackendUnavailableError, Collectives
 from halfstep.backends import EagerBackend
-from halfstep_neuron import _stacks
+from halfstep_neuron import _dropout_generator, _stacks
+
+T = TypeVar("T")
 
 
 def _neuron() -> Any:
@@ -59,10 +61,15 @@ class NativeNeuronBackend(EagerBackend):
         return None
 
     def dry_run(self) -> bool:
-        return os.environ.get("TORCH_NEURONX_COMPILE_ONLY", "0") not in ("", "0")
+        return os.environ.get("TORCH_NEURONX_COMPILE_ONLY", "").startswith(("1", "t", "T"))
 
     def compile(self, module: nn.Module, **options: Any) -> Callable[..., Any]:
         return super().compile(module, **{"backend": "neuron", "dynamic": False, **options})
+
+    def checkpoint(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        if kwargs.get("preserve_rng_state", True) and not torch.compiler.is_compiling():
+            function = _dropout_generator.replaying(function)
+        return super().checkpoint(function, *args, **kwargs)
 
     def flush(self, wait: bool = False) -> None:
         if wait:
@@ -72,7 +79,10 @@ class NativeNeuronBackend(EagerBackend):
         _neuron().manual_seed_all(seed)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"neuron_rng": _neuron().get_rng_state()}
+        state = {"neuron_rng": _neuron().get_rng_state()}
+        if (on_chip := _dropout_generator.get_state()) is not None:
+            state["neuron_dropout_rng"] = on_chip.cpu()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "neuron_rng" in state:
@@ -80,3 +90,5 @@ class NativeNeuronBackend(EagerBackend):
             on_cpu = torch.get_rng_state()
             _neuron().set_rng_state(state["neuron_rng"])
             torch.set_rng_state(on_cpu)
+        if "neuron_dropout_rng" in state:
+            _dropout_generator.set_state(state["neuron_dropout_rng"].to(self.device))

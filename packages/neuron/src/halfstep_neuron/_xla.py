@@ -17,6 +17,7 @@ _WORKERS = {
     "trn1n.32xlarge": (1, 2, 8, 32),
     "trn2.48xlarge": (1, 4, 16, 64),
 }
+_CORE_SIZES = ("NEURON_LOGICAL_NC_CONFIG", "NEURON_RT_VIRTUAL_CORE_SIZE")
 _ROUNDING = "NEURON_RT_STOCHASTIC_ROUNDING_EN"
 
 
@@ -64,9 +65,11 @@ class XlaNeuronBackend(XlaBackend):
 
 def _check_workers() -> None:
     instance = _stacks.instance_type()
-    if instance not in _WORKERS:
+    workers = int(os.environ.get("LOCAL_WORLD_SIZE") or 0)
+    # AWS lists the counts only for Trn2's default, which joins its cores in pairs.
+    unpaired = instance.startswith("trn2") and "1" in map(os.environ.get, _CORE_SIZES)
+    if instance not in _WORKERS or unpaired or not workers:
         return
-    workers = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     several_nodes = int(os.environ.get("WORLD_SIZE") or 1) > workers
     allowed = _WORKERS[instance][-1:] if several_nodes else _WORKERS[instance]
     if workers not in allowed:

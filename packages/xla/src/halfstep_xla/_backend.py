@@ -3,9 +3,7 @@
 import functools
 import os
 import warnings
-from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from importlib import import_module, metadata, util
 from types import ModuleType
@@ -20,7 +18,6 @@ from halfstep.backends import Bf16Kernels, EagerBackend, Reducer, SoloReducer
 T = TypeVar("T")
 
 _NARROWING_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
-_BATCHES_AHEAD = 2
 
 
 def _has_tpu() -> bool:
@@ -39,7 +36,7 @@ class XlaBackend(EagerBackend):
 
     def __init__(self, precision: object = None, *, spmd: bool = False, **options: Any) -> None:
         if options.get("ddp"):
-            raise ValueError("XLA reduces gradients inside its graph, without DDP. Leave ddp= out.")
+            raise ValueError("XLA reduces gradients in a graph, without DDP. Leave ddp= out.")
         self.spmd = spmd
         self._flushes = 0
         self._has_bf16 = False
@@ -131,21 +128,12 @@ class XlaBackend(EagerBackend):
         return _part("spmd").split_batch(moved) if self.spmd else moved
 
     def prefetch(self, batches: Iterator[T], move: Callable[[T], T]) -> Iterator[T]:
-        ahead: deque[Future[T]] = deque()
-        with ThreadPoolExecutor(1, "halfstep-xla-prefetch") as mover:
-            for batch in batches:
-                ahead.append(mover.submit(move, batch))
-                if len(ahead) > _BATCHES_AHEAD:
-                    yield from self._one_graph(ahead.popleft().result())
-            while ahead:
-                yield from self._one_graph(ahead.popleft().result())
-
-    def _one_graph(self, batch: T) -> Iterator[T]:
-        """An evaluation loop has no step to cut its graph, so its loader does."""
-        flushes = self._flushes
-        yield batch
-        if self._flushes == flushes:
-            self.flush()
+        """No thread moves ahead: its half-made tensors would slip into this thread's graphs."""
+        for batch in batches:
+            flushes = self._flushes
+            yield move(batch)
+            if self._flushes == flushes:  # an evaluation loop has no step to cut its graph
+                self.flush()
 
     def flush(self, wait: bool = False) -> None:
         _part("runtime").flush(wait)

@@ -1,10 +1,13 @@
 """Collectives between XLA replicas.
 
-Sums of device tensors stay in the graph. All else is read by the host anyway, so it goes over gloo,
+Device tensors are summed on the device. All else is read by the host anyway, so it goes over gloo,
 where a new shape costs no compile and a wait can time out. Without gloo, as under
 `torch_xla.launch`, it uses the device too. XLA's CPU device cannot sum, and uses gloo alone.
 """
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,7 +27,7 @@ _OPS = {"sum": xm.REDUCE_SUM, "mean": xm.REDUCE_SUM, "min": xm.REDUCE_MIN, "max"
 class XlaCollectives:
     def __init__(self, timeout: float | None) -> None:
         replicas = 1 if xr.is_spmd() else xr.world_size()
-        self.in_graph = replicas > 1
+        self.on_device = replicas > 1
         self._host: ProcessGroupCollectives | None = None
         if not dist.is_initialized() or "gloo" in dist.get_backend():
             host = ProcessGroupCollectives("gloo", "cpu", timeout)
@@ -44,30 +47,37 @@ class XlaCollectives:
             raise ValueError(f"Unknown reduction {op!r}. Choose from {', '.join(_OPS)}.")
         if self.world_size == 1 and tensor.is_floating_point():
             return tensor.detach().clone()
-        summable = self.in_graph and tensor.device.type == "xla" and tensor.is_floating_point()
+        summable = self.on_device and tensor.device.type == "xla" and tensor.is_floating_point()
         if self._host and not summable:
             return self._host.all_reduce(_settled(tensor), op)
-        result = xm.all_reduce(_OPS[op], tensor.detach().to(torch_xla.device()))
+        mine = tensor.detach().to(torch_xla.device())
+        with _graph_of_its_own():
+            result = xm.all_reduce(_OPS[op], mine)
         return (result / self.world_size if op == "mean" else result).to(tensor.device)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         if self._host:
             return self._host.all_gather(_settled(tensor))
         row = tensor.detach().to(torch_xla.device()).unsqueeze(0)
-        return xm.all_gather(row, dim=0, pin_layout=False).to(tensor.device)
+        with _graph_of_its_own():
+            # To pin the layout, torch-xla would pad by rank, and each rank's graph would differ.
+            rows = xm.all_gather(row, dim=0, pin_layout=False)
+        return rows.to(tensor.device)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         if self._host:
             return self._host.broadcast(_settled(tensor), source)
-        # torch-xla's own broadcast multiplies and sums, which spreads any rank's NaN.
-        return self.all_gather(tensor)[source]
+        if not (tensor.is_floating_point() or tensor.dtype is torch.uint8):
+            return self.all_gather(tensor)[source]  # Neuron would sum them in fp32
+        # torch-xla's own broadcast multiplies by zero, which spreads any rank's NaN.
+        return self.all_reduce(tensor if self.rank == source else torch.zeros_like(tensor))
 
     def barrier(self) -> None:
         flush(wait=True)
         if self._host:
             self._host.barrier()
-        else:
-            xm.rendezvous("halfstep")  # the "xla" process group's barrier does nothing
+        else:  # the "xla" process group's barrier does nothing
+            self.all_reduce(torch.zeros(1, device="cpu"))
 
     def close(self) -> None:
         if self._host:
@@ -78,12 +88,31 @@ class XlaReducer(MeanReducer):
     def __init__(self, module: nn.Module, collectives: Any, device: torch.device) -> None:
         MeanReducer(module.buffers(), collectives, device)  # to start them equal
         super().__init__(module.parameters(), collectives, device)
+        flush(wait=False)  # or the copies would become part of the first step's graph
 
     def average(self) -> None:
-        if not self.collectives.in_graph:  # type: ignore[attr-defined]
+        if not self.collectives.on_device:  # type: ignore[attr-defined]
             super().average()
         elif gradients := [p.grad for p in self.parameters if p.grad is not None]:
-            xm.all_reduce(xm.REDUCE_SUM, gradients, scale=1 / self.collectives.world_size)
+            scale = 1 / self.collectives.world_size
+            megabytes = int(os.environ.get("ALLREDUCE_GRADIENTS_BUCKET_SIZE_MB") or 0)
+            with _graph_of_its_own():
+                if megabytes > 0:
+                    xm.all_reduce_bucketized_gradients(gradients, scale, None, True, megabytes)
+                else:
+                    xm.all_reduce(xm.REDUCE_SUM, gradients, scale=scale)
+
+
+@contextmanager
+def _graph_of_its_own() -> Iterator[None]:
+    """For a collective on the device.
+
+    The ranks' graphs before it may differ, as with a short batch, and Neuron fails unless those
+    with a collective are equal. Left waiting after it, it would run on whichever rank reads first.
+    """
+    flush(wait=False)
+    yield
+    flush(wait=False)
 
 
 def _settled(tensor: Tensor) -> Tensor:

@@ -63,7 +63,8 @@ class LoopAdapter:
             closes = any(reading.closes for reading in readings.values())
             last = closes or any(stepper.full for stepper in steppers)
 
-        reached = engine.add(loss, 0.0 if filler else number, bool(last), self.manual, options)
+        counted = engine.numbers.unless(filler, number)
+        reached = engine.add(loss, counted, bool(last), self.manual, options)
         clips = engine.settings.max_grad_norm is not None
         if clips or not engine.plain or self.others.some_are_narrow:
             self.others.after_backward(loss)

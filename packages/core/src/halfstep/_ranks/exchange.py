@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep._errors import HalfstepError
 from halfstep._protocols import Collectives
 from halfstep._ranks import calls
 from halfstep._ranks.faults import PeerError
@@ -73,6 +74,12 @@ def _gather_bytes(collectives: Collectives, message: bytes) -> list[bytes]:
     start = len(_MARK) + 8
     framed = _MARK + len(message).to_bytes(8, "little") + message
     rows = gather_padded(framed[:_FIRST_ROUND], _FIRST_ROUND)
+    if not any(row.startswith(_MARK) for row in rows):  # not even this rank's own
+        raise HalfstepError(
+            "The device returns placeholders, as in a trial compilation, so the ranks cannot talk "
+            "through it. Start the job with `halfstep run` or torchrun and leave "
+            "init_process_group out, so that the backend can use gloo, or try it on one rank."
+        )
     if strangers := [str(rank) for rank, row in enumerate(rows) if not row.startswith(_MARK)]:
         raise calls.different_calls(f"rank {', '.join(strangers)} sent another collective's data")
     ends = [start + int.from_bytes(row[len(_MARK) : start], "little") for row in rows]

@@ -43,6 +43,12 @@ class Numbers:
             raise ValueError(f"weight must be finite and at least 0, not {given!r}.")
         return float(given)
 
+    def unless(self, dropped: bool, weight: Number) -> Number:
+        """The weight, or 0. A lazy device gets the same graph for both, and compiles it once."""
+        if self._lazy and not is_known(weight) and self._backend.collectives.world_size > 1:
+            return where(self.tensor(float(dropped)) > 0, 0.0, weight)
+        return 0.0 if dropped else weight
+
     def is_free(self, number: Number) -> bool:
         """Whether the step can branch on it at no cost. A lazy device would compile each branch."""
         return not self._lazy and is_known(number)
