@@ -220,6 +220,11 @@ class OptionalReducer:
         return set()
 
     @staticmethod
+    def during_compiled_forward() -> AbstractContextManager[Any]:
+        """Surrounds each call of what `Backend.compile` returned."""
+        return nullcontext()
+
+    @staticmethod
     def drop_copies() -> None:
         """Let go of gathered weights, so that the model holds its own parameters again."""
 

@@ -52,7 +52,9 @@ class _Link:
             return self.module
         if self.compiled is None:
             self.compiled = self.backend.compile(self.module, **self.compile_options)
-        return self.compiled
+        if self.job is None or torch.compiler.is_compiling():
+            return self.compiled
+        return functools.partial(self.job[1].run_compiled, self.module, self.compiled)
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.job is None or torch.compiler.is_compiling():

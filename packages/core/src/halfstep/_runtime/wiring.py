@@ -107,6 +107,10 @@ class Wiring:
     def trains(self, module: nn.Module) -> bool:
         return bool(self._models[module].optimizers)
 
+    def run_compiled(self, module: nn.Module, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with optional(self._models[module].reducer, "during_compiled_forward")():
+            return compiled(*args, **kwargs)
+
     def drop_copies(self, module: nn.Module) -> None:
         optional(self._models[module].reducer, "drop_copies")()
 

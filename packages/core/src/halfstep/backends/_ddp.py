@@ -9,7 +9,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ _FIXED_OPTIONS = {"module", "device_ids", "output_device", "process_group", "dev
 _OPTIONS = {*inspect.signature(DistributedDataParallel).parameters, "comm_hook"} - _FIXED_OPTIONS
 _NEEDLESS_OPTIONS = ("find_unused_parameters", "static_graph")
 _BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")  # the newer name, and the older
+_LEAST_BUCKET_TO_CUT = 2**20  # in bytes. Dynamo refuses a smaller one.
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -117,6 +118,16 @@ class DdpReducer(SoloReducer):
             hook.remove()
         self._hooks = []
         self._ddp: Any = None
+
+    def during_compiled_forward(self) -> AbstractContextManager[Any]:
+        """One compiled backward gives all its gradients at its end, so nothing could overlap it.
+
+        Dynamo cuts the graph at DDP's buckets, but only if it believes itself in DDP's forward.
+        """
+        inside = getattr(self._ddp, "_inside_ddp_forward", None)
+        if inside is None or self._ddp.bucket_bytes_cap < _LEAST_BUCKET_TO_CUT:
+            return nullcontext()
+        return inside()
 
     @contextmanager
     def during_backward(self, last: bool, alone: bool) -> Iterator[None]:
