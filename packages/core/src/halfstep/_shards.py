@@ -1,11 +1,28 @@
 """Which part of a tensor this rank holds."""
 
+import itertools
 import math
 import sys
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+
+Box = tuple[slice, ...]
+"""A block of a tensor: one slice for each dimension, with a start and a stop."""
+
+
+class Grid(NamedTuple):
+    """A tensor cut into boxes."""
+
+    edges: list[list[int]]
+    """For each dimension, where its parts begin, and last its size."""
+    ranks: list[int]
+    """Who holds each box."""
+
+    def boxes(self) -> list[Box]:
+        spans = ([slice(*pair) for pair in itertools.pairwise(each)] for each in self.edges)
+        return list(itertools.product(*spans))
 
 
 def is_sharded(tensor: object) -> bool:
@@ -23,31 +40,59 @@ def local_part(tensor: Any) -> Tensor:
     return cast(Tensor, local.wait() if pending else local)
 
 
-def own_slices(tensor: Any) -> tuple[slice, ...]:
+def own_slices(tensor: Any) -> Box:
     """The box of the whole tensor that `local_part` holds: `whole[own_slices(tensor)]`.
 
-    Each slice has a start and a stop. A ValueError says that the local part is no such box.
+    A ValueError says that the local part is no such box.
     """
     box = [range(size) for size in tensor.shape]
     if is_sharded(tensor):
-        mesh, placements = tensor.device_mesh, tensor.placements
-        coordinate = mesh.get_coordinate()
-        if coordinate is None or any(each.is_partial() for each in placements):
-            raise _no_box(tensor)
-        cuts = {axis: each for axis, each in enumerate(placements) if not each.is_replicate()}
-        # A strided shard, as FSDP2 makes of a tensor-parallel one, is cut after those that follow.
-        strided = [axis for axis in cuts if hasattr(cuts[axis], "split_factor")]
-        for axis in [axis for axis in cuts if axis not in strided] + strided[::-1]:
-            dim = cuts[axis].dim
-            later = [mesh.size(a) for a in cuts if a > axis and cuts[a].dim == dim]
-            if axis in strided and cuts[axis].split_factor != math.prod(later):
-                raise _no_box(tensor)
-            chunk = -(-len(box[dim]) // mesh.size(axis))
-            box[dim] = box[dim][chunk * coordinate[axis] :][:chunk]
+        mesh, coordinate = tensor.device_mesh, tensor.device_mesh.get_coordinate()
+        for dim, axes in enumerate(_cutting_axes(tensor)):
+            for axis in axes:
+                box[dim] = _chunk(box[dim], mesh.size(axis), coordinate[axis])
         shape = local_part(tensor).shape
         if tuple(map(len, box)) != shape and (shape.numel() or all(box)):
             raise _no_box(tensor)
     return tuple(slice(each.start, each.stop) for each in box)
+
+
+def grid_of(tensor: Any) -> Grid:
+    """How a DTensor is cut, and the first of the ranks that hold each box."""
+    mesh, by_dim = tensor.device_mesh, _cutting_axes(tensor)
+    edges = []
+    for size, axes in zip(tensor.shape, by_dim, strict=True):
+        spans = [range(size)]
+        for count in map(mesh.size, axes):
+            spans = [_chunk(span, count, index) for span in spans for index in range(count)]
+        edges.append([0, *itertools.accumulate(map(len, spans))])
+    cutting = list(itertools.chain(*by_dim))
+    copying = [axis for axis in range(mesh.ndim) if axis not in cutting]
+    ranks = mesh.mesh.permute(copying + cutting)[(0,) * len(copying)]
+    return Grid(edges, ranks.flatten().tolist())
+
+
+def _cutting_axes(tensor: Any) -> list[list[int]]:
+    """For each dimension, the axes of the mesh that cut it, in the order in which they do."""
+    mesh = tensor.device_mesh
+    by_dim: list[list[int]] = [[] for _ in tensor.shape]
+    for axis, placement in reversed(list(enumerate(tensor.placements))):
+        if placement.is_partial() or mesh.get_coordinate() is None:
+            raise _no_box(tensor)
+        if placement.is_replicate():
+            continue
+        later = by_dim[placement.dim]
+        # A strided shard, as FSDP2 makes of a tensor-parallel one, is cut after the later axes.
+        factor = getattr(placement, "split_factor", 1)
+        if factor not in (1, math.prod(map(mesh.size, later))):
+            raise _no_box(tensor)
+        later.insert(0 if factor == 1 else len(later), axis)
+    return by_dim
+
+
+def _chunk(span: range, count: int, index: int) -> range:
+    size = -(-len(span) // count)
+    return span[size * index :][:size]
 
 
 def _no_box(tensor: Any) -> ValueError:

@@ -5,6 +5,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,17 +15,23 @@ from torch import Tensor, nn
 
 from halfstep._checkpoint import files, migration, values
 from halfstep._checkpoint.manifest import Manifest, files_of
-from halfstep._checkpoint.placement import is_split_by_rows
 from halfstep._checkpoint.subclasses import (
     StoredShards,
     StoredSubclass,
     class_name,
     flatten,
     is_wrapper,
+    plain_part,
 )
-from halfstep._checkpoint.tensor_files import MAX_DIMENSIONS, Stored, TensorFile, serialize
+from halfstep._checkpoint.tensor_files import (
+    MAX_DIMENSIONS,
+    Stored,
+    TensorFile,
+    checked_shape,
+    serialize,
+)
 from halfstep._errors import CheckpointError
-from halfstep._shards import is_sharded, local_part
+from halfstep._shards import Grid, grid_of, is_sharded, local_part
 
 
 class Snapshot:
@@ -63,38 +70,41 @@ class Snapshot:
         state_name, tensor_name = files_of(self._rank)
         return {state_name: [self._text], tensor_name: serialize(self._tensors)}
 
-    def _store_shared(self, tensor: Tensor, address: str) -> dict[str, Any]:
-        wanted = self._rank == 0 or is_sharded(tensor)
-        return self._store(tensor, address, shared=True) if wanted else {}
+    def _store_shared(self, tensor: Any, address: str) -> dict[str, Any]:
+        # Like a plain tensor, one whose mesh leaves out rank 0 is a copy of rank 0's.
+        spread = is_sharded(tensor) and (0 in tensor.device_mesh.mesh or _grid(tensor) is None)
+        return self._store(tensor, address, shared=True) if self._rank == 0 or spread else {}
 
     def _store(self, tensor: Any, address: str, shared: bool = False) -> dict[str, Any]:
         if id(tensor) in self._seen:  # tied weights
             return self._seen[id(tensor)][1]
-        data = local_part(tensor)
-        split = is_sharded(tensor) and is_split_by_rows(tensor)
-        if is_sharded(tensor) and is_wrapper(data) and not (split and shared):
+        sharded, grid = is_sharded(tensor), _grid(tensor)
+        data = plain_part(tensor) if sharded else local_part(tensor)
+        by_rows = grid is not None and _is_by_rows(grid)
+        if sharded and is_wrapper(data) and not (by_rows and shared):
             reason = (
                 f"shards that are a {type(data).__name__} are kept only for prepared models and "
                 "optimizers, split by rows over all ranks. Convert them to plain tensors"
             )
             raise values.refusal(address, reason)
-        if is_sharded(tensor) and not split:
+        if sharded and grid is None:
             data = tensor.full_tensor()
         name = address
         while name in self._names:
             name += "+"
         self._names.add(name)
+        parts = {}
         if is_wrapper(data) and not data.is_nested:
             parts = self._store_parts(data, address)
         elif problem := unstorable(data):
             raise values.refusal(address, problem)
-        else:
-            self._tensors[name], parts = data, {}
+        elif grid is None or self._rank in grid.ranks:
+            self._tensors[name] = data
         node = _describe(data, name) | parts
-        if split:
-            if shared:  # plain ones too, as another rank's may be a wrapper
-                self._shards[name] = node
-            node = _describe(tensor, name) | {"split": True}
+        if by_rows and shared:  # plain ones too, as another rank's may be a wrapper
+            self._shards[name] = node
+        if grid is not None:
+            node = _describe(tensor, name) | {"split": True} | ({} if by_rows else grid._asdict())
         self._seen[id(tensor)] = tensor, node  # held, so that its id is not used again
         return node
 
@@ -115,6 +125,20 @@ class Snapshot:
             "inner": values.encode(inner, address, self._store),
             "context": context,
         }
+
+
+def _grid(tensor: Tensor) -> Grid | None:
+    """None for a plain tensor, and for a DTensor whose parts are no boxes, such as partial sums."""
+    try:
+        return grid_of(tensor) if is_sharded(tensor) else None
+    except ValueError:
+        return None
+
+
+def _is_by_rows(grid: Grid) -> bool:
+    """Whether joining all ranks' shards, in rank order, gives the tensor."""
+    ranks = list(range(torch.distributed.get_world_size()))
+    return grid.ranks == ranks and [len(each) - 1 for each in grid.edges[:1]] == [len(ranks)]
 
 
 def _describe(tensor: Tensor, name: str) -> dict[str, Any]:
@@ -175,10 +199,13 @@ class Archive:
         """All nodes of one name give one object, so that its bytes need be read only once."""
         if node["split"] and not may_split:
             raise ValueError(f"the shard {node['name']} is split again")
-        key = None if node["split"] else rank, node["name"]
-        if key not in self._fetched:
-            self._fetched[key] = node, self._open(rank, node)
-        first, stored = self._fetched[key]
+        if "ranks" in node:  # each mesh has its own tensor of this name
+            keys = [(writer, node["name"]) for writer in self._checked_grid(node).ranks]
+        else:
+            keys = [(None if node["split"] else rank, node["name"])]
+        if not any(key in self._fetched for key in keys):
+            self._fetched |= dict.fromkeys(keys, (node, self._open(rank, node)))
+        first, stored = self._fetched[keys[0]]
         if node != first:
             raise ValueError(f"different tensors are named {node['name']}")
         return stored
@@ -186,9 +213,26 @@ class Archive:
     def _open(self, rank: int, node: dict[str, Any]) -> Stored:
         if node["$"] == "subclass":
             return StoredSubclass(node, functools.partial(self._fetch, rank, False))
-        writers = range(self.world_size) if node["split"] else [rank]
+        grid = Grid(node["edges"], node["ranks"]) if "ranks" in node else None
+        writers = grid.ranks if grid else range(self.world_size) if node["split"] else [rank]
         holders = [self._tensor_file(writer) for writer in writers]
-        if node["split"] and not all(node["name"] in holder for holder in holders):
+        if node["split"] and not grid and not all(node["name"] in holder for holder in holders):
             return StoredShards(node, [self._section(w, "shards")[node["name"]] for w in writers])
         dtype = values.DTYPES[node["dtype"]]
-        return Stored(holders, node["name"], dtype, node["shape"], node["device"])
+        return Stored(holders, node["name"], dtype, node["shape"], node["device"], grid)
+
+    def _checked_grid(self, node: dict[str, Any]) -> Grid:
+        edges, ranks = values.require_list(node["edges"]), values.require_list(node["ranks"])
+        covers = all(
+            all(type(edge) is int for edge in each) and each == sorted(each) and each[0] == 0
+            for each in edges
+        )
+        known = all(type(rank) is int and 0 <= rank < self.world_size for rank in ranks)
+        if not (
+            covers
+            and known
+            and [each[-1] for each in edges] == list(checked_shape(node["shape"]))
+            and len(ranks) == len(set(ranks)) == math.prod(len(each) - 1 for each in edges)
+        ):
+            raise ValueError(f"the boxes of {node['name']} do not make up the tensor")
+        return Grid(edges, ranks)

@@ -1,5 +1,6 @@
 """What a checkpoint is taken of: everything that one Runtime has prepared."""
 
+import functools
 from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from halfstep._checkpoint import settings
+from halfstep._checkpoint.frozen import Base
 from halfstep._data.loader import PreparedLoader
 from halfstep._loop.adapter import LoopAdapter
 from halfstep._loop.scheduler import PreparedScheduler
@@ -28,11 +30,19 @@ class Job:
         default_factory=WeakKeyDictionary
     )
 
+    @functools.cached_property
+    def base(self) -> Base:
+        return Base(self.backend.lazy)
+
     def note_settings(self) -> None:
         """Call it after preparing, so that a save can tell what the run has changed since."""
+        started = any(window.updates for window in self.loop.engine.windows)
         for owner in (*self.models, *self.optimizers):
             if owner not in self.as_prepared:
                 self.as_prepared[owner] = settings.read(owner)
+                # A model that comes later may be a copy of what the run has learned.
+                if isinstance(owner, nn.Module) and not started:
+                    self.base.note(owner.parameters())
 
     @property
     def optimizers(self) -> list[Any]:

@@ -1,7 +1,7 @@
 """A model's weights and buffers, under the keys of its own state dict."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -32,9 +32,12 @@ def capture_buffers(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def check(model: nn.Module, saved: Mapping[str, Any], label: str) -> list[str]:
+def check(
+    model: nn.Module, saved: Mapping[str, Any], label: str, left_out: Collection[str] = ()
+) -> list[str]:
     """Raise ValueError if `saved` does not fit. Returns what will not carry over exactly."""
     live = capture(model)
+    staying = {id(live.pop(key)): key for key in left_out if key in live}
     reshaped, untied, retyped, reclassed = [], [], [], []
     first_keys: dict[int, str] = {}
     resizable = _resizable(model)
@@ -55,6 +58,8 @@ def check(model: nn.Module, saved: Mapping[str, Any], label: str) -> list[str]:
         here = class_name(type(local_part(tensor)))
         if isinstance(stored, StoredSubclass) and stored.kind != here:
             reclassed.append(f"{key} is a {stored.kind} there and a {here} here")
+        if id(tensor) in staying:
+            untied.append(f"{key} and {staying[id(tensor)]}")
         first = first_keys.setdefault(id(tensor), key)
         if not (reshaped or isinstance(stored, StoredSparse) or _equal(stored, saved[first])):
             untied.append(f"{key} and {first}")
@@ -72,10 +77,11 @@ def check(model: nn.Module, saved: Mapping[str, Any], label: str) -> list[str]:
 
 
 def restore(model: nn.Module, saved: Mapping[str, Any], undo: Undo) -> None:
+    """What `saved` leaves out is loaded into itself, which copies nothing."""
     live = model.state_dict(keep_vars=True)
-    distinct = {id(value): value for value in live.values()}
+    distinct = {id(value): value for key, value in live.items() if key in saved}
     copies = {key: _backup(value) for key, value in distinct.items()}
-    before = {key: copies[id(value)] for key, value in live.items()}
+    before = {key: copies[id(value)] for key, value in live.items() if key in saved}
     undo.by(_load, model, before, live)
     _load(model, resolve(dict(saved), _read, live), live)
 

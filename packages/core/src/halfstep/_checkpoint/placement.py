@@ -5,35 +5,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep._checkpoint.subclasses import StoredSubclass, is_wrapper
+from halfstep._checkpoint.subclasses import is_wrapper
 from halfstep._checkpoint.tensor_files import Stored
-from halfstep._shards import is_sharded
-
-
-def is_split_by_rows(tensor: Any) -> bool:
-    """Whether joining all ranks' shards, in rank order, gives this DTensor."""
-    from torch.distributed.tensor import Shard
-
-    ranks = list(range(torch.distributed.get_world_size()))
-    return tensor.placements == (Shard(0),) and tensor.device_mesh.mesh.tolist() == ranks
+from halfstep._shards import is_sharded, own_slices
 
 
 def read_shard(stored: Stored, like: Any) -> Tensor:
-    """A DTensor that is spread like `like`, without any communication."""
+    """A DTensor that is cut like `like`, in the dimensions of equal size. Nothing is sent."""
     from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
     mesh = like.device_mesh
-    if is_split_by_rows(like) and stored.shape[:1] == like.shape[:1]:
-        count = stored.shape[0]
-        chunk = -(-count // mesh.size())
-        start = min(chunk * mesh.get_local_rank(), count)
-        local = stored.read(range(start, min(start + chunk, count))).to(like.device)
-        stride = torch.empty(stored.shape, device="meta").stride()
-        return DTensor.from_local(local, mesh, like.placements, shape=stored.shape, stride=stride)
-    if isinstance(stored, StoredSubclass):
-        raise stored.cannot_be_cut()
-    placements = like.placements if stored.shape == like.shape else [Replicate()] * mesh.ndim
-    return distribute_tensor(stored.read().to(like.device), mesh, placements, src_data_rank=None)
+    alike = [dim for dim, size in enumerate(stored.shape) if like.shape[dim : dim + 1] == (size,)]
+    try:
+        own = own_slices(like)
+    except ValueError:
+        placements = like.placements if stored.shape == like.shape else [Replicate()] * mesh.ndim
+        return distribute_tensor(
+            stored.read().to(like.device), mesh, placements, src_data_rank=None
+        )
+    box = tuple(own[d] if d in alike else slice(0, size) for d, size in enumerate(stored.shape))
+    placements = [p if getattr(p, "dim", None) in alike else Replicate() for p in like.placements]
+    stride = torch.empty(stored.shape, device="meta").stride()
+    local = stored.read(box).to(like.device)
+    return DTensor.from_local(local, mesh, placements, shape=stored.shape, stride=stride)
 
 
 def read_like(stored: Stored, like: Any, device: torch.device) -> Tensor:

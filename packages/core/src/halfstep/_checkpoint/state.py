@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from halfstep._checkpoint import bounds, generators, models, optimizers, settings
 from halfstep._checkpoint.archive import Archive, Snapshot
+from halfstep._checkpoint.frozen import Place
 from halfstep._checkpoint.job import Job
 from halfstep._checkpoint.placement import place_like, read_like
 from halfstep._checkpoint.tensor_files import Stored
@@ -21,20 +22,27 @@ from halfstep._step import saving as engine_saving
 from halfstep._tree import map_tensors
 
 
-def capture(job: Job, extra: Any) -> Snapshot:
+def capture(job: Job, extra: Any, left_out: Mapping[Place, Any]) -> Snapshot:
     with generators.preserved() as random:  # someone's state_dict may draw
-        return _capture(job, extra, random)
+        return _capture(job, extra, left_out, random)
 
 
-def _capture(job: Job, extra: Any, random: dict[str, Any]) -> Snapshot:
+def _capture(
+    job: Job, extra: Any, left_out: Mapping[Place, Any], random: dict[str, Any]
+) -> Snapshot:
     backend, names = job.backend, _parameter_names(job)
     shared = {
         "backend": backend.name,
         "precision": str(backend.precision),
-        "models": [models.capture(model) for model in job.models],
+        "models": [
+            {k: v for k, v in models.capture(model).items() if (index, k) not in left_out}
+            for index, model in enumerate(job.models)
+        ],
         "optimizers": [optimizers.capture(each, names) for each in job.optimizers],
         "scaler": job.loop.engine.scaler.state_dict(),
     }
+    if left_out:
+        shared["left_out"] = [[*place, record] for place, record in left_out.items()]
     local = {
         "buffers": [models.capture_buffers(model) for model in job.models],
         "schedulers": [
@@ -112,6 +120,12 @@ class Restoration:
         self.local = archive.local(self.ranks.rank if self.same_ranks else 0)
         self.notes: list[str] = []
 
+    @functools.cached_property
+    def left_out(self) -> dict[Place, Any]:
+        """The records of the frozen parameters that it lacks, in the models that are prepared."""
+        listed = map(require_list, require_list(self.shared.get("left_out", [])))
+        return {(at, key): record for at, key, record in listed if at < len(self.job.models)}
+
     def repeat_changes(self, undo: Undo) -> None:
         """Do what the saved run did to its models and optimizers after it had prepared them."""
         for key in "loop", "loaders", "schedulers":
@@ -141,7 +155,9 @@ class Restoration:
             raise ValueError("It holds a model, and none is prepared. Call rt.prepare first.")
         for index, model, saved in self._pair("model", job.models, shared["models"]):
             whole = saved | local["buffers"][index]
-            self.notes += models.check(model, whole, f"Model {index} ({type(model).__name__})")
+            left_out = [key for at, key in self.left_out if at == index]
+            label = f"Model {index} ({type(model).__name__})"
+            self.notes += models.check(model, whole, label, left_out)
         for label, owner, saved in self._settings():
             if saved["changed"].get("training") is False and getattr(owner, "training", False):
                 self.notes.append(f"{label} was in eval mode, and stays in train mode here")

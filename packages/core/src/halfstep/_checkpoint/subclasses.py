@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from halfstep._checkpoint import values
+from halfstep._checkpoint import boxes, values
 from halfstep._checkpoint.tensor_files import Stored, checked_shape
+from halfstep._shards import Box, local_part
 
 _AFRESH = "Or, if it is an optimizer's state, prepare that after the load to start it afresh."
 
@@ -23,6 +24,16 @@ def flatten(wrapper: Any) -> tuple[dict[str, Tensor], Any]:
     """The inner tensors by name, and the context that the class needs to wrap them again."""
     names, context = wrapper.__tensor_flatten__()
     return {name: getattr(wrapper, name) for name in names}, context
+
+
+def plain_part(tensor: Tensor) -> Tensor:
+    """`local_part`, out of a wrapper that only changes how FSDP2 gathers it, as fp8's does."""
+    local = local_part(tensor)
+    if is_wrapper(local) and hasattr(local, "fsdp_pre_all_gather"):
+        inner, *others = flatten(local)[0].values()
+        if not others and (inner.shape, inner.dtype) == (local.shape, local.dtype):
+            return inner
+    return local
 
 
 def map_plain(function: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:
@@ -48,9 +59,12 @@ class StoredSubclass(Stored):
         self._stride = tuple(node["stride"])
         self.parts = values.decode([node["inner"], node["context"]], fetch)
 
-    def read(self, rows: range | None = None) -> Tensor:
-        if rows is not None and rows != range(self.shape[0]):
-            raise self.cannot_be_cut()
+    def read(self, box: Box | None = None) -> Tensor:
+        if box not in (None, boxes.whole(self.shape)):
+            raise ValueError(
+                f"{self.name} is a {self.kind} that was saved whole, and cannot be cut into "
+                f"shards. Resume without sharding. {_AFRESH}"
+            )
         what = f"{self.name} is a {self.kind}"
         # The last of that name, as a notebook may have defined it more than once.
         kind = {class_name(each): each for each in _subclasses(Tensor)}.get(self.kind)
@@ -74,12 +88,6 @@ class StoredSubclass(Stored):
             raise ValueError(f"{misfit}: {saved} became {made}. {fix}")
         return tensor
 
-    def cannot_be_cut(self) -> ValueError:
-        return ValueError(
-            f"{self.name} is a {self.kind} that was saved whole, and cannot be cut into shards. "
-            f"Resume without sharding. {_AFRESH}"
-        )
-
 
 class StoredShards(Stored):
     """One shard from each rank. Some are wrappers, which only their class could cut or join."""
@@ -96,9 +104,10 @@ class StoredShards(Stored):
             self._by_rows[range(start, start + shard.shape[0])] = shard
             start += shard.shape[0]
 
-    def read(self, rows: range | None = None) -> Tensor:
-        shard = self._by_rows.get(range(self.shape[0]) if rows is None else rows)
-        if shard is None:
+    def read(self, box: Box | None = None) -> Tensor:
+        rows, *rest = boxes.whole(self.shape) if box is None else box
+        shard = self._by_rows.get(range(rows.start, rows.stop))
+        if shard is None or tuple(rest) != boxes.whole(self.shape[1:]):
             raise ValueError(
                 f"{self.name} was saved as {self._ranks} shards of a tensor subclass, which cannot "
                 f"be joined or cut anew. Resume with shard=True on {self._ranks} ranks. {_AFRESH}"

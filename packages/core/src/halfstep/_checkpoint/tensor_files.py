@@ -16,8 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep._checkpoint import boxes
 from halfstep._checkpoint.files import MAX_HEADER_BYTES, damaged, parse_object, size_of
 from halfstep._errors import CheckpointError
+from halfstep._shards import Box, Grid
 
 MAX_DIMENSIONS = 64
 DTYPE_CODES = {
@@ -35,12 +37,27 @@ DTYPE_CODES = {
     torch.bool: "BOOL",
 }
 """What every supported release of safetensors reads. Other dtypes are written as bytes."""
+WEIGHT_CODES = DTYPE_CODES | {
+    torch.complex64: "C64",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+}
+"""For files that others read, where bytes would not do. Later releases added these."""
 
 
-def serialize(
-    tensors: Mapping[str, Tensor], codes: Mapping[torch.dtype, str] = DTYPE_CODES
-) -> Iterator[bytes | memoryview]:
+def serialize(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
     """The pieces of a safetensors file. Tensors leave their device one at a time."""
+    header, starts = lay_out(tensors, DTYPE_CODES)
+    yield header
+    for name in starts:
+        yield bytes_of(dense_on_cpu(tensors[name]))
+
+
+def lay_out(
+    tensors: Mapping[str, Tensor], codes: Mapping[torch.dtype, str]
+) -> tuple[bytes, dict[str, int]]:
+    """A file's header, and where each tensor starts, in their order. It reads no values."""
     # The widest first, which keeps every tensor aligned without padding.
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -58,9 +75,12 @@ def serialize(
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
         raise CheckpointError(f"{len(names)} tensors are too many for a file. Stack small ones.")
-    yield len(text).to_bytes(8, "little") + text
-    for name in names:
-        yield _bytes_of(tensors[name].detach().cpu().resolve_conj().resolve_neg().contiguous())
+    starts = {name: 8 + len(text) + header[name]["data_offsets"][0] for name in names}
+    return len(text).to_bytes(8, "little") + text, starts
+
+
+def dense_on_cpu(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
 class TensorFile:
@@ -75,6 +95,7 @@ class TensorFile:
                 raise damaged(path, "its header is too long")
             header = parse_object(file.read(length), path)
         header.pop("__metadata__", None)
+        self.entries: dict[str, Any] = header
         self._spans: dict[str, range] = {}
         for name, entry in header.items():
             match entry:
@@ -94,15 +115,26 @@ class TensorFile:
             raise damaged(self.path, f"it lacks the tensor {name!r}")
         return len(self._spans[name])
 
-    def read_into(self, buffer: memoryview, name: str, skip: int) -> None:
-        with self.path.open("rb") as file:
-            file.seek(self._spans[name].start + skip)
-            if file.readinto(buffer) != len(buffer):
-                raise damaged(self.path, "it shrank while it was read")
+    def read_into(self, target: Tensor, name: str, shape: Sequence[int], box: Box) -> None:
+        """Fill a contiguous tensor with a box of the entry `name`, whose own shape is `shape`."""
+        unfilled, width = bytes_of(target), target.element_size()
+        starts, length = boxes.runs(box, shape)
+        # A buffer would fetch other ranks' columns between the runs.
+        with self.path.open("rb", buffering=0) as file:
+            for start in starts:
+                file.seek(self._spans[name].start + start * width)
+                run, unfilled = unfilled[: length * width], unfilled[length * width :]
+                while run:
+                    if not (count := file.readinto(run)):
+                        raise damaged(self.path, "it shrank while it was read")
+                    run = run[count:]
 
 
 class Stored:
-    """A tensor that is still on the disk: the entries `name` of `files`, joined row after row."""
+    """A tensor that is still on the disk: the entries `name` of `files`.
+
+    They are the boxes of `grid`, or without one they are joined row after row.
+    """
 
     is_plain = True
     """Whether its bytes hold every element, so that its shape can be trusted."""
@@ -116,28 +148,29 @@ class Stored:
         dtype: torch.dtype,
         shape: list[int],
         on_device: bool,
+        grid: Grid | None = None,
     ) -> None:
         self.name, self.dtype, self.on_device = name, dtype, on_device
         self.shape = checked_shape(shape)
         if str(dtype).startswith(("torch.qint", "torch.quint")):
             raise damaged(files[0].path, f"the tensor {name!r} claims to be quantized")
-        self._files = [file for file in files if file.size(name)]
-        if sum(file.size(name) for file in self._files) != math.prod(shape) * dtype.itemsize:
+        sizes = [file.size(name) for file in files]
+        places = grid.boxes() if grid else _rows_of(self.shape, dtype, sizes)
+        needed = [boxes.count(place) * dtype.itemsize for place in places]
+        if sizes != needed or sum(sizes) != math.prod(shape) * dtype.itemsize:
             raise damaged(files[0].path, f"the tensor {name!r} has the wrong size")
+        self._pieces = list(zip(files, places, strict=True))
 
-    def read(self, rows: range | None = None) -> Tensor:
-        shape, skip = self.shape, 0
-        if rows is not None:
-            shape = torch.Size([len(rows), *shape[1:]])
-            skip = rows.start * shape[1:].numel() * self.dtype.itemsize
-        tensor = torch.empty(shape, dtype=self.dtype, device="cpu")
-        unfilled = _bytes_of(tensor)
-        for file in self._files:
-            count = min(file.size(self.name) - skip, len(unfilled))
-            if count > 0:
-                file.read_into(unfilled[:count], self.name, skip)
-                unfilled = unfilled[count:]
-            skip = max(skip - file.size(self.name), 0)
+    def read(self, box: Box | None = None) -> Tensor:
+        box = boxes.whole(self.shape) if box is None else box
+        tensor = torch.empty(boxes.shape(box), dtype=self.dtype, device="cpu")
+        for file, place in self._pieces:
+            if boxes.count(common := boxes.overlap(box, place)):
+                target = tensor[boxes.within(common, box)]
+                dense = target if target.is_contiguous() else target.new_empty(target.shape)
+                file.read_into(dense, self.name, boxes.shape(place), boxes.within(common, place))
+                if dense is not target:
+                    target.copy_(dense)
         return tensor
 
     def read_shared(self) -> Tensor:
@@ -161,7 +194,16 @@ def checked_shape(shape: Any) -> torch.Size:
     return torch.Size(shape)
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
+def _rows_of(shape: torch.Size, dtype: torch.dtype, sizes: list[int]) -> list[Box]:
+    """Where entries of so many bytes lie in a tensor."""
+    if not shape:
+        return [()]
+    row = max(math.prod(shape[1:]) * dtype.itemsize, 1)
+    edges = [0, *itertools.accumulate(size // row for size in sizes)]
+    return [(slice(*pair), *boxes.whole(shape[1:])) for pair in itertools.pairwise(edges)]
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor, not a copy of it.
 
     `Tensor.numpy` would forbid the tensor ever to be resized, which observers and sparse gradients

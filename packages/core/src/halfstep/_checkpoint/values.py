@@ -14,6 +14,7 @@ from torch import Tensor
 from halfstep._checkpoint.files import MAX_NESTING
 from halfstep._checkpoint.tensor_files import Stored, checked_shape
 from halfstep._errors import CheckpointError
+from halfstep._shards import Box
 from halfstep._text import printable
 
 Store = Callable[[Tensor, str], dict[str, Any]]
@@ -51,8 +52,8 @@ class StoredSparse(Stored):
                 indices, values, self.shape, device="cpu", is_coalesced=node["coalesced"]
             )
 
-    def read(self, rows: range | None = None) -> Tensor:
-        if rows is not None:
+    def read(self, box: Box | None = None) -> Tensor:
+        if box is not None:
             raise ValueError(f"{self.name} is sparse, and cannot be cut into shards.")
         return self._tensor
 

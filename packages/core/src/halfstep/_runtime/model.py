@@ -148,6 +148,11 @@ class PreparedModel(nn.Module):
             raise AttributeError(name)
         link = self._halfstep
         value = getattr(link.module, name)
+        if name == "save_pretrained" and inspect.ismethod(value):
+            from halfstep._checkpoint.pretrained import save_pretrained
+
+            saving = functools.partial(save_pretrained, link.backend, link.module)
+            return functools.update_wrapper(saving, value)
         if inspect.ismethod(value) and value.__self__ is link.module:
             # Methods such as `generate` compute too, so they get the same precision as a call.
             return functools.update_wrapper(functools.partial(link.run, value), value)

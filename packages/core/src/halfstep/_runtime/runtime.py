@@ -313,17 +313,31 @@ class Runtime:
         extra: Any = None,
         *,
         background: bool = False,
+        frozen: bool = True,
     ) -> Path:
-        """Write a checkpoint of the whole job under `directory`. Every rank calls it."""
-        return self._checkpointer().save(directory, keep=keep, extra=extra, background=background)
+        """Write a checkpoint of the whole job under `directory`. Every rank calls it.
+
+        `frozen=False` leaves out the frozen parameters that the run has not changed.
+        """
+        return self._checkpointer().save(directory, keep, extra, background, frozen)
 
     def load(self, directory: str | os.PathLike[str], missing_ok: bool = False) -> Any:
         """Resume from the newest whole checkpoint. Return its `extra`, or None if there is none."""
         return self._checkpointer().load(directory, missing_ok=missing_ok)
 
-    def export(self, model: nn.Module, path: str | os.PathLike[str]) -> None:
+    def export(self, model: nn.Module, path: str | os.PathLike[str], dtype: object = None) -> None:
         """Write the weights as one safetensors file that the unprepared model loads."""
-        self._checkpointer().export(unwrap(model), path)
+        self._checkpointer().export(unwrap(model), path, dtype)
+
+    def load_weights(
+        self, model: nn.Module, path: str | os.PathLike[str], *, strict: bool = True
+    ) -> list[str]:
+        """Fill a model from safetensors files. Each rank reads only the parts that it holds.
+
+        With `strict=False`, what the files lack or have in another shape keeps its values. Returns
+        the keys that did.
+        """
+        return self._checkpointer().load_weights(unwrap(model), path, strict)
 
     def close(self) -> None:
         """Finish a background save and leave the other ranks. Exiting does so too."""
