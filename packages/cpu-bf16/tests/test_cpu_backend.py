@@ -1,9 +1,13 @@
 """The backend's options, and how it reads the machine."""
 
 import copy
+import operator
 import pickle
+import re
+import runpy
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +15,7 @@ from cpu_spy import heavy_kernels, only_fp32_kernels
 from torch import nn
 
 import halfstep
-from halfstep_cpu_bf16 import CpuBackend, _backend, _hardware
+from halfstep_cpu_bf16 import CpuBackend, _backend, _dispatch, _hardware, _kernels, _sums
 
 SAPPHIRE_RAPIDS = {"avx512_bf16", "amx_bf16", "avx512_fp16"}
 
@@ -180,3 +184,25 @@ def test_a_torch_that_lacks_what_the_fast_path_needs_still_trains(monkeypatch):
         backend = CpuBackend()
     with backend.autocast():
         assert (torch.ones(64, 64) @ torch.ones(64, 64)).dtype == torch.bfloat16
+
+
+def test_each_private_name_is_looked_up_at_import_where_the_backend_can_fall_back(monkeypatch):
+    source = "".join(Path(each.__file__).read_text() for each in (_dispatch, _kernels, _sums))
+    names = set(re.findall(r"\b(_C(?:\._autograd)?|_ops)\.(_\w+)", source))
+    assert ("_C", "_IncludeDispatchKeyGuard") in names
+    for owner, name in names:
+        with monkeypatch.context() as patch:
+            patch.delattr(operator.attrgetter(owner)(torch), name)
+            with pytest.raises(AttributeError, match=name):
+                runpy.run_path(_dispatch.__file__)
+
+
+def test_a_torch_that_lacks_what_the_inductor_pass_needs_still_compiles(monkeypatch):
+    monkeypatch.delattr("torch._inductor.custom_graph_pass.get_hash_for_files")
+    monkeypatch.delitem(sys.modules, "halfstep_cpu_bf16._inductor", raising=False)
+    backend, layer, x = CpuBackend(fast_path=True), nn.Linear(64, 64), torch.randn(64, 64)
+    with pytest.warns(UserWarning, match="between the compiled kernels"):
+        compiled = backend.compile(layer, backend="aot_eager")
+    with backend.autocast():
+        found = compiled(x)
+    torch.testing.assert_close(found.float(), layer(x), atol=0.03, rtol=0.03)

@@ -202,6 +202,10 @@ class OptionalBackend:
 class OptionalCollectives:
     timeout: float | None = None
     """In seconds, for the message when a wait runs out."""
+    all_gather_on_host: Callable[[Tensor], Tensor] | None = None
+    """`all_gather` for a vector of bytes on every rank's CPU, which bypasses the device's queue."""
+    views_as_bytes: bool = False
+    """Whether a tensor of any dtype can be viewed as bytes on the device, and sent from there."""
 
 
 class OptionalReducer:

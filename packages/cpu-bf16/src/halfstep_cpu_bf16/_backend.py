@@ -136,9 +136,16 @@ class CpuBackend(EagerBackend):
 
     def compile(self, module: nn.Module, **options: Any) -> Callable[..., Any]:
         if self.fast_path:
-            from halfstep_cpu_bf16._inductor import with_widening
+            try:
+                from halfstep_cpu_bf16._inductor import with_widening
 
-            options = with_widening(options)
+                options = with_widening(options)
+            except (ImportError, AttributeError) as error:
+                warnings.warn(
+                    f"The fast path's casts cannot be compiled on torch {torch.__version__} "
+                    f"({error!r}). They run between the compiled kernels instead.",
+                    stacklevel=2,
+                )
         return super().compile(module, **options)
 
 

@@ -28,6 +28,15 @@ from halfstep_cpu_bf16 import _kernels
 from halfstep_cpu_bf16._dynamo import hide_from_dynamo
 
 _C: Any = torch._C
+# A torch that lacks one of these must fail here, where the backend can still fall back.
+operator.attrgetter(
+    *("_C._IncludeDispatchKeyGuard", "_C._ExcludeDispatchKeyGuard", "_C._is_fwd_grad_enabled"),
+    *("_C._get_dispatch_mode", "_C._TorchDispatchModeKey.FAKE", "_C._dispatch_library"),
+    *("_C._dispatch_tls_set_dispatch_key_included", "_C._dispatch_tls_is_dispatch_key_included"),
+    *(f"_C._autograd._{verb}_saved_tensors_default_hooks" for verb in ("top", "pop", "push")),
+    *("_C._select_conv_backend", "_C._conv_determine_backend_memory_format"),
+    *("_ops._higher_order_ops", "_ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS"),
+)(torch)
 
 
 def _key_set(*names: str) -> Any:

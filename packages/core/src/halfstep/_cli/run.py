@@ -76,7 +76,7 @@ def _on_one_host(args: argparse.Namespace) -> bool:
 def _show_first_failure(folder: Path, failures: dict[int, Any]) -> int:
     reports = read_reports(folder)
     # torchrun lists the ranks as it found them dead, and last those that it stopped itself.
-    stopping = (-signal.SIGTERM, -signal.SIGKILL)
+    stopping = (-signal.SIGTERM, -getattr(signal, "SIGKILL", signal.SIGTERM))
     ended = [
         rank
         for order, (rank, failure) in enumerate(failures.items())

@@ -1,14 +1,18 @@
 """Keeps ranks that are in different calls out of each other's collectives.
 
-The CPU's transport pairs collectives by their order alone, and aborts or delivers garbage if they
-differ. To compare every call first would slow the step. But all ranks have made the same calls so
-far, and so expect the same next one: a rank that makes it just goes on, and only one that makes
-another waits to see the others do so too. A thread tells the group's store where each rank is.
+Transports pair collectives by their order alone, and hang or deliver garbage if they differ. To
+compare every call first would slow the step. But all ranks have made the same calls so far, and so
+expect the same next one: a rank that makes it just goes on, and only one that makes another waits
+to see the others do so too. A thread tells the group's store where each rank is.
+
+Only hosts take part, so nothing waits for a device. An accelerator queues its collectives, and a
+host that meets no surprise may then be many calls ahead.
 """
 
 import atexit
 import contextlib
 import json
+import math
 import secrets
 import threading
 import time
@@ -23,10 +27,14 @@ import torch.distributed as dist
 from halfstep._errors import HalfstepError
 from halfstep._ranks.faults import explain
 from halfstep._ranks.forecast import Forecast
+from halfstep._ranks.meetings import default_store, group_timeout
 
 _BEAT_SECONDS = 0.25
 _SILENCE_SECONDS = 2.0
-"""After this a rank is taken for gone, which the collective itself will find out for sure."""
+"""After this a rank is taken for gone, which the collective itself will find out for sure.
+
+A queued collective would not, and a rank that was only slow could join it unchecked.
+"""
 
 _purpose: ContextVar[str | None] = ContextVar("purpose", default=None)
 _boards: "weakref.WeakKeyDictionary[object, _Board]" = weakref.WeakKeyDictionary()
@@ -38,14 +46,16 @@ class _Place(NamedTuple):
 
     number: int = 0
     last_surprise: int = 0
-    """The number of the latest one that was not the expected one."""
+    """The number of the latest one before it that was not the expected one."""
     signature: str = ""
     name: str = ""
 
 
 class _Board:
-    def __init__(self, store: dist.Store) -> None:
-        self._store, self._rank = store, dist.get_rank()
+    def __init__(self, store: dist.Store, device: torch.device) -> None:
+        self._store, self._rank, self._device = store, dist.get_rank(), device
+        self._silence = _SILENCE_SECONDS if device.type == "cpu" else math.inf
+        self._last_surprise = 0
         self._keys = [str(rank) for rank in range(dist.get_world_size())]
         self._forecast, self._place = Forecast(), _Place()
         self._posting, self.closed = threading.Lock(), threading.Event()
@@ -56,15 +66,14 @@ class _Board:
     def enter(self, signature: str, name: str, timeout: float | None) -> None:
         before, number = self._place, self._place.number + 1
         surprising = signature != self._forecast.next_call()
-        self._place = _Place(
-            number, number if surprising else before.last_surprise, signature, name
-        )
+        self._place = _Place(number, self._last_surprise, signature, name)
         if surprising:
             try:
                 self._wait_for_the_others(timeout)
             except BaseException:
                 self._place = before
                 raise
+            self._last_surprise = number
         self._forecast.learn(signature)
 
     def _wait_for_the_others(self, timeout: float | None) -> None:
@@ -81,12 +90,10 @@ class _Board:
                     heard[rank] = beat, now
                 late.append(now - heard[rank][1])
             waited = now - started
-            if timeout is not None and late and waited > timeout:
+            if late and waited > group_timeout(self._device, timeout).total_seconds():
                 raise explain(self._place.name, timeout, TimeoutError("timed out"))
-            if not late or max(late) > _SILENCE_SECONDS:
+            if not late or max(late) > self._silence:
                 return
-            if timeout is None and waited > dist.default_pg_timeout.total_seconds():
-                return  # and leave it to the group, which may have a longer one
             time.sleep(min(waited / 10, _BEAT_SECONDS))
 
     def _compare(self, rank: int, theirs: _Place) -> None:
@@ -125,14 +132,14 @@ class _Board:
             self.closed.set()
 
 
-def start_checking() -> None:
+def start_checking(device: torch.device) -> None:
     """Check every later collective of the default group. All ranks call this together."""
     if dist.group.WORLD in _boards or (store := _tcp_store()) is None:
         return
     # The store may hold the posts of an earlier group.
-    token = torch.tensor(secrets.randbits(62), device="cpu")
+    token = torch.tensor(secrets.randbits(62), device=device)
     dist.broadcast(token, 0)
-    board = _Board(dist.PrefixStore(f"halfstep/calls/{int(token)}", store))
+    board = _Board(dist.PrefixStore(f"halfstep/calls/{int(token)}", store), device)
     _boards[dist.group.WORLD] = board
     weakref.finalize(dist.group.WORLD, board.closed.set)
     atexit.register(stop_checking)
@@ -172,8 +179,7 @@ def different_calls(found: str) -> HalfstepError:
 
 def _tcp_store() -> dist.Store | None:
     """The default group's store, unless it is a file, which would grow with every post."""
-    find = getattr(dist.distributed_c10d, "_get_default_store", None)
-    store = server = find() if find else None
+    store = server = default_store()
     while isinstance(server, dist.PrefixStore):
         server = server.underlying_store
     return store if isinstance(server, dist.TCPStore) else None

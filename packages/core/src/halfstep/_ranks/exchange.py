@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halfstep._errors import HalfstepError
-from halfstep._protocols import Collectives
+from halfstep._protocols import Collectives, optional
 from halfstep._ranks import calls
 from halfstep._ranks.faults import PeerError
 from halfstep._tree import map_tensors
@@ -46,13 +46,24 @@ def exchange(collectives: Collectives, operation: str, x: Any) -> list[Any]:
     return list(values)
 
 
-def carry(primitive: Callable[[Tensor], Tensor], device: torch.device, tensor: Tensor) -> Tensor:
+def carry(
+    collectives: Collectives,
+    primitive: Callable[[Tensor], Tensor],
+    device: torch.device,
+    tensor: Tensor,
+) -> Tensor:
     """Run `all_gather` or `broadcast` on a tensor of one dimension or more, losing no bit."""
     if tensor.dtype in PORTABLE:
         return primitive(tensor.to(device))
-    raw = tensor.cpu().contiguous().view(-1).view(torch.uint8)
-    result = primitive(raw.to(device)).cpu()
+    place = staging(collectives, device)
+    raw = tensor.to(place).contiguous().view(-1).view(torch.uint8)
+    result = primitive(raw.to(device)).to(place)
     return result.view(tensor.dtype).view(*result.shape[:-1], *tensor.shape)
+
+
+def staging(collectives: Collectives, device: torch.device) -> torch.device:
+    """Where a tensor is made ready to travel."""
+    return device if optional(collectives, "views_as_bytes") else torch.device("cpu")
 
 
 def by_rank(descriptions: Sequence[object]) -> str:
@@ -67,9 +78,11 @@ def by_rank(descriptions: Sequence[object]) -> str:
 
 
 def _gather_bytes(collectives: Collectives, message: bytes) -> list[bytes]:
+    all_gather = optional(collectives, "all_gather_on_host") or collectives.all_gather
+
     def gather_padded(data: bytes, size: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
-        return [row.tobytes() for row in collectives.all_gather(mine).numpy()]
+        return [row.tobytes() for row in all_gather(mine).numpy()]
 
     start = len(_MARK) + 8
     framed = _MARK + len(message).to_bytes(8, "little") + message

@@ -13,6 +13,8 @@ _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _TRANSPORT = re.compile(
     r"gloo[/\\]transport|Connection (closed|reset) by peer|Timed out waiting|connectFullMesh"
 )
+# An accelerator's transport raises one class for everything, such as two ranks on one device.
+_REMOTE = re.compile(r"remote process|application crash on rank|timed out|timeout", re.IGNORECASE)
 
 
 class PeerError(HalfstepError):
@@ -20,13 +22,15 @@ class PeerError(HalfstepError):
 
 
 def is_peer_fault(error: BaseException) -> bool:
+    if isinstance(error, dist.DistBackendError):
+        return bool(_REMOTE.search(str(error)) or _TRANSPORT.search(str(error)))
     if isinstance(error, (PeerError, dist.DistError)):
-        return True
+        return "failed to listen" not in str(error)  # on a port that is taken
     return isinstance(error, RuntimeError) and bool(_TRANSPORT.search(str(error)))
 
 
 def explain(operation: str, timeout: float | None, error: BaseException) -> PeerError:
-    limit = "torch's default timeout" if timeout is None else f"the timeout of {timeout:g} s"
+    limit = "the default timeout" if timeout is None else f"the timeout of {timeout:g} s"
     if _TIMED_OUT.search(str(error)):
         return PeerError(
             f"Not every rank reached {operation} within {limit}. All ranks must make the same "

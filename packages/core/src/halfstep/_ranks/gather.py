@@ -63,7 +63,9 @@ class Gather:
         return self.split(tensor.detach(), layouts, self.send)
 
     def send(self, flat: Tensor) -> Tensor:
-        return carry(self.collectives.all_gather, self.device, flat).to(flat.device)
+        return carry(self.collectives, self.collectives.all_gather, self.device, flat).to(
+            flat.device
+        )
 
     def split(self, tensor: Tensor, layouts: list[Layout], send: Send) -> list[Tensor]:
         """Every rank's tensor, in its own shape. Around `send`, autograd can follow each step."""

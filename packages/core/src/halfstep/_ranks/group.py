@@ -1,33 +1,42 @@
 """Opens and closes torch's default process group, of which a process has only one."""
 
 import atexit
+import contextlib
 import os
 import sys
 import warnings
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from halfstep._devices import synchronize
 from halfstep._errors import HalfstepError
-from halfstep._ranks import calls
-from halfstep._ranks.faults import explain, waiting
+from halfstep._ranks import calls, side_group
+from halfstep._ranks.faults import waiting
+from halfstep._ranks.meetings import Meeting
 
 _JOB_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _JOINING = "the joining of the job"
+_EXIT_SECONDS = 3.0
 
-_holders: dict[Any, set[object]] = {}
-"""For the group that halfstep opened, who still uses it."""
-_stores: list[Any] = []
-"""One per opening. Rank 0 may be their server, which must outlive the other ranks' last use."""
+
+class _Opened(NamedTuple):
+    meeting: Meeting
+    holders: dict[object, torch.device]
+    """Who still uses the group."""
+
+
+_opened: dict[Any, _Opened] = {}
+"""The group that halfstep opened."""
 
 
 def exists() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def hold(holder: object, backend: str, timeout: float | None) -> None:
+def hold(holder: object, backend: str, device: torch.device, timeout: float | None) -> None:
     """Adopt the group, or open it if a launcher started this process."""
     if not exists():
         if not _launched():
@@ -35,34 +44,51 @@ def hold(holder: object, backend: str, timeout: float | None) -> None:
         _open(backend, timeout)
     elif timeout is not None:
         _set_timeout(timedelta(seconds=timeout))
-    if dist.group.WORLD in _holders:
-        _holders[dist.group.WORLD].add(holder)
+    if ours := _ours():
+        ours.holders[holder] = device
 
 
 def release(holder: object) -> None:
     """Close the group if halfstep opened it and `holder` was the last to use it."""
-    holders = _holders.get(dist.group.WORLD) if exists() else None
-    if holders == {holder}:
+    if (ours := _ours()) and ours.holders.pop(holder, None) and not ours.holders:
         close()
-    elif holders:
-        holders.discard(holder)
 
 
 def close() -> None:
-    if exists() and dist.group.WORLD in _holders:
+    if _ours():
         calls.stop_checking()
+        side_group.opened.clear()
         dist.destroy_process_group()
-    _holders.clear()
+    _opened.clear()
+
+
+def abandon() -> None:
+    """For a rank that has failed: closing can wait for ranks that are waiting for this one."""
+    _opened.clear()
 
 
 @atexit.register
 def _close_at_exit() -> None:
-    # After an uncaught error, closing can wait for ranks that are waiting for this one.
-    if not hasattr(sys, "last_value"):
+    """Nothing tells `sys.exit(1)` from a script's end, so only ranks that all end may close."""
+    if hasattr(sys, "last_value") or not (ours := _ours()):
+        return
+    if dist.get_backend() == "gloo":  # which closes without waiting
         close()
+        return
+    with contextlib.suppress(RuntimeError):  # The store's host has gone.
+        for device in set(ours.holders.values()):
+            synchronize(device)  # The others may need a collective that is still in the queue.
+        if ours.meeting.all_come("exit", _EXIT_SECONDS):
+            close()
+
+
+def _ours() -> _Opened | None:
+    return _opened.get(dist.group.WORLD) if exists() else None
 
 
 def _set_timeout(limit: timedelta) -> None:
+    if (side := side_group.opened.get(dist.group.WORLD)) is not None:
+        dist.distributed_c10d._set_pg_timeout(limit, side)
     if torch.__version__ >= "2.9" or dist.get_backend() != "gloo":
         dist.distributed_c10d._set_pg_timeout(limit)
         return
@@ -87,27 +113,15 @@ def _launched() -> bool:
 
 
 def _open(backend: str, timeout: float | None) -> None:
-    limit = None if timeout is None else timedelta(seconds=timeout)
-    patience = limit or dist.default_pg_timeout
+    # Left to itself, torch gives some transports 10 minutes, which a long save can outlast.
+    patience = dist.default_pg_timeout if timeout is None else timedelta(seconds=timeout)
     with waiting(_JOINING, timeout):
         store, rank, size = next(dist.rendezvous("env://", timeout=patience))
-        _stores.append(store)
-        # The launcher's store outlives a group, and still holds the addresses of the last one.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"halfstep/{attempt}/{len(_stores)}", store)
-        _call_roll(store, "arrived", rank, size, timeout)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-        _holders[dist.group.WORLD] = set()
+        meeting = Meeting(store, rank, size)
+        meeting.call_roll("arrived", _JOINING, patience)
+        dist.init_process_group(
+            backend, store=meeting.store, rank=rank, world_size=size, timeout=patience
+        )
+        _opened[dist.group.WORLD] = _Opened(meeting, {})
         # A rank that went on and ended at once would break the connecting of the others.
-        _call_roll(store, "connected", rank, size, timeout)
-
-
-def _call_roll(store: dist.Store, stage: str, rank: int, size: int, timeout: float | None) -> None:
-    """Wait for every rank. Unlike the transport, this can say who is missing."""
-    keys = [f"{stage}/{other}" for other in range(size)]
-    store.set(keys[rank], "")
-    try:
-        store.wait(keys)
-    except RuntimeError as error:
-        absent = ", ".join(str(other) for other, key in enumerate(keys) if not store.check([key]))
-        raise explain(f"{_JOINING}, which lacks rank {absent},", timeout, error) from error
+        meeting.call_roll("connected", _JOINING, patience)

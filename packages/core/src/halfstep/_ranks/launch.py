@@ -45,7 +45,8 @@ def launch(
 
     A `Runtime` made inside `fn` joins the other ranks. The first error ends them all and is raised
     here. Ranks fork from a clean server that has imported torch; with `"spawn"` each imports it
-    anew, and so sees the variables that torch reads only at import.
+    anew, and so sees the variables that torch reads only at import. Windows has no fork, so
+    ranks are always spawned there.
     """
     if not isinstance(nprocs, int) or nprocs < 1:
         raise ValueError(f"nprocs must be a whole number of at least 1, not {nprocs!r}.")
@@ -59,7 +60,10 @@ def launch(
     from halfstep._ranks.shipping import pickle_call
 
     call = pickle_call(fn, tuple(args))
-    if start_method == "forkserver":
+    forked = (
+        start_method == "forkserver" and start_method in multiprocessing.get_all_start_methods()
+    )
+    if forked:
         # Making an optimizer imports dynamo, which takes as long as torch itself.
         multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])
     with tempfile.TemporaryDirectory(prefix="halfstep-") as name:
@@ -70,11 +74,11 @@ def launch(
             folder,
             _environment(nprocs, store.port),
             _thread_count(nprocs),
-            start_method == "forkserver",
+            forked,
             multiprocessing.get_start_method(allow_none=True),
-            (_Inherited(1), _Inherited(2)),
+            (_Inherited(1), _Inherited(2)) if forked else (),
         )
-        _supervise(job, nprocs, start_method)
+        _supervise(job, nprocs, "forkserver" if forked else "spawn")
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(nprocs)]
 
 
@@ -107,11 +111,17 @@ def _serve_store() -> dist.TCPStore:
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(
-        _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        _LOOPBACK,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=sys.platform != "win32",  # torch is built without it there
     )
 
 
 def _environment(nprocs: int, port: int) -> dict[str, str]:
+    loopback = {"win32": None, "darwin": "lo0"}.get(sys.platform, "lo")
     return {
         **os.environ,
         "WORLD_SIZE": str(nprocs),
@@ -120,7 +130,7 @@ def _environment(nprocs: int, port: int) -> dict[str, str]:
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCHELASTIC_RESTART_COUNT": "0",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        **({"GLOO_SOCKET_IFNAME": loopback} if loopback else {}),
     }
 
 
@@ -199,6 +209,7 @@ def _run_rank(rank: int, job: _Job) -> None:
             with contextlib.suppress(Exception):
                 pickled = dumps(error)
         write_report(job.folder, rank, error, pickled)
+        group.abandon()
         sys.exit(1)
     if job.forked:
         atexit._run_exitfuncs()  # which it would skip

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from halfstep._protocols import Collectives, ReduceOp
-from halfstep._ranks.exchange import PORTABLE, carry, exchange
+from halfstep._ranks.exchange import PORTABLE, carry, exchange, staging
 from halfstep._ranks.faults import PeerError
 from halfstep._ranks.gather import Gather
 from halfstep._ranks.leaves import compare, kind, named_leaves, outline, require_alike, with_leaves
@@ -71,10 +71,15 @@ def broadcast(collectives: Collectives, device: torch.device, x: Any, source: in
         if not isinstance(slot, _Slot):
             return slot
         # Zeros, as some devices broadcast by summing.
-        tensor = next(sent).detach() if sending else torch.zeros(slot.shape, dtype=slot.dtype)
+        place = staging(collectives, device)
+        tensor = (
+            next(sent).detach()
+            if sending
+            else torch.zeros(slot.shape, dtype=slot.dtype, device=place)
+        )
         if tensor.numel():
             send = functools.partial(collectives.broadcast, source=source)
-            tensor = carry(send, device, tensor.reshape(-1)).reshape(slot.shape)
+            tensor = carry(collectives, send, device, tensor.reshape(-1)).reshape(slot.shape)
         return tensor.to("cpu" if slot.on_cpu else device)
 
     operation = f"broadcast(source={source})"

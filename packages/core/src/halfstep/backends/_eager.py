@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep._devices import device_of_this_rank, synchronize
 from halfstep._precision import AUTOCAST_DTYPES, Precision, parse_precision
 from halfstep._protocols import Collectives, Reducer, Scaler
 from halfstep.backends._cpu_fp16 import complete_autocast, traced_with_them
@@ -68,7 +69,7 @@ class EagerBackend:
 
     def select_device(self) -> torch.device:
         """This rank's device. It runs before `connect`."""
-        return torch.device(self.device_type)
+        return device_of_this_rank(self.device_type)
 
     def connect(self, timeout: float | None) -> Collectives:
         """Join the other ranks, if there are any."""
@@ -148,7 +149,8 @@ class EagerBackend:
         return map(move, batches)
 
     def flush(self, wait: bool = False) -> None:
-        pass
+        if wait:
+            synchronize(self.device)
 
     @functools.cached_property
     def asynchronous(self) -> bool:
@@ -190,8 +192,7 @@ def _mark_progress(device: torch.device) -> Callable[[], object]:
         event = torch.Event(device)
         event.record()
         return event.synchronize
-    # A device that offers no way to wait has no queue either.
-    return getattr(torch.get_device_module(device), "synchronize", lambda: None)
+    return functools.partial(synchronize, device)
 
 
 @functools.cache

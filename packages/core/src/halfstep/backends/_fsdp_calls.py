@@ -21,9 +21,7 @@ class CheckedCalls:
     ) -> None:
         self._phase, self._timeout = "the forward", timeout
         self._by_hooks = False
-        if device.type != "cpu":  # where the check would make the host wait
-            return
-        calls.start_checking()
+        calls.start_checking(device)
         for name, module in root.named_modules(prefix="model"):
             if module in units:
                 self._attach(module, name)

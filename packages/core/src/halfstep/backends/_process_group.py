@@ -12,6 +12,7 @@ from halfstep._errors import HalfstepError
 from halfstep._protocols import ReduceOp
 from halfstep._ranks import calls, group
 from halfstep._ranks.faults import waiting
+from halfstep._ranks.side_group import side_group
 from halfstep._ranks.threads import take_core_share
 
 _OPS = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX"}
@@ -26,6 +27,8 @@ class ProcessGroupCollectives:
     and bools are int64, and their means are floats. A copy uses the group but never closes it.
     """
 
+    views_as_bytes = True
+
     def __init__(
         self, group_backend: str, device: torch.device | str, timeout: float | None = None
     ) -> None:
@@ -35,7 +38,7 @@ class ProcessGroupCollectives:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         self.device = torch.device(device)
         self.timeout = timeout
-        group.hold(self, group_backend, timeout)
+        group.hold(self, group_backend, self.device, timeout)
         self._find_place()
         if self.world_size > 1 and self.device.type == "cpu":
             take_core_share(int(os.environ.get("LOCAL_WORLD_SIZE", self.world_size)))
@@ -69,6 +72,15 @@ class ProcessGroupCollectives:
         with self._waiting("all_gather", mine):
             dist.all_gather(list(result), mine)
         return _incoming(result, tensor, (self.world_size, *tensor.shape))
+
+    def all_gather_on_host(self, message: Tensor) -> Tensor:
+        if self.device.type != "cpu" and self.world_size > 1:
+            with self._waiting("all_gather", message, "host"):
+                if (side := side_group(self.device, self.timeout)) is not None:
+                    result = message.new_empty(self.world_size, len(message))
+                    dist.all_gather(list(result), message, group=side)
+                    return result
+        return self.all_gather(message)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         if not 0 <= source < self.world_size:
