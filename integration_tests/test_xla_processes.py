@@ -24,8 +24,8 @@ def python(*arguments, **variables):
 
 
 def test_spmd_on_two_cpu_devices():
-    script = Path(__file__).with_name("xla_programs.py")
-    assert python(script, "spmd", CPU_NUM_DEVICES="2").endswith("done\n")
+    script = Path(__file__).with_name("xla_spmd.py")
+    assert python(script, CPU_NUM_DEVICES="2").endswith("done\n")
 
 
 def test_the_demo_trains():

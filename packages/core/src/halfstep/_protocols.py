@@ -194,6 +194,11 @@ class OptionalBackend:
         return nullcontext()
 
     @staticmethod
+    def during_checkpoint() -> AbstractContextManager[Any]:
+        """Surrounds each save, load and export, which copy tensors to the host."""
+        return nullcontext()
+
+    @staticmethod
     def read_later(tensor: Tensor) -> Callable[[], list[float]]:
         """Start copying a vector to the host. Calling the result waits for that copy alone."""
         return tensor.tolist

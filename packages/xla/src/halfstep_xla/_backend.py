@@ -4,7 +4,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module, metadata, util
 from types import ModuleType
 from typing import Any, ClassVar, TypeVar
@@ -97,6 +97,9 @@ class XlaBackend(EagerBackend):
         scatters = _part("bf16").ScattersInFp32() if self._has_bf16 else nullcontext()
         with scatters, _part("recompute").barriers():
             yield
+
+    def during_checkpoint(self) -> AbstractContextManager[Any]:
+        return _part("spmd").ShardsJoinedOnHost() if self.spmd else nullcontext()
 
     def distribute(
         self, module: nn.Module, shard: Any = False, keep_fp32: Collection[str] = ()

@@ -6,8 +6,8 @@ import math
 import numbers
 import os
 import random
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -319,15 +319,18 @@ class Runtime:
 
         `frozen=False` leaves out the frozen parameters that the run has not changed.
         """
-        return self._checkpointer().save(directory, keep, extra, background, frozen)
+        with self._checkpointer() as checkpointer:
+            return checkpointer.save(directory, keep, extra, background, frozen)
 
     def load(self, directory: str | os.PathLike[str], missing_ok: bool = False) -> Any:
         """Resume from the newest whole checkpoint. Return its `extra`, or None if there is none."""
-        return self._checkpointer().load(directory, missing_ok=missing_ok)
+        with self._checkpointer() as checkpointer:
+            return checkpointer.load(directory, missing_ok=missing_ok)
 
     def export(self, model: nn.Module, path: str | os.PathLike[str], dtype: object = None) -> None:
         """Write the weights as one safetensors file that the unprepared model loads."""
-        self._checkpointer().export(unwrap(model), path, dtype)
+        with self._checkpointer() as checkpointer:
+            checkpointer.export(unwrap(model), path, dtype)
 
     def load_weights(
         self, model: nn.Module, path: str | os.PathLike[str], *, strict: bool = True
@@ -337,7 +340,8 @@ class Runtime:
         With `strict=False`, what the files lack or have in another shape keeps its values. Returns
         the keys that did.
         """
-        return self._checkpointer().load_weights(unwrap(model), path, strict)
+        with self._checkpointer() as checkpointer:
+            return checkpointer.load_weights(unwrap(model), path, strict)
 
     def close(self) -> None:
         """Finish a background save and leave the other ranks. Exiting does so too."""
@@ -348,7 +352,8 @@ class Runtime:
         finally:
             self._backend.collectives.close()
 
-    def _checkpointer(self) -> "Checkpointer":
+    @contextmanager
+    def _checkpointer(self) -> Iterator["Checkpointer"]:
         from halfstep._checkpoint.checkpointer import Checkpointer
 
         refresh = self._preparer.wiring.refresh
@@ -356,7 +361,8 @@ class Runtime:
             self._loop.engine.catch_up()
             refresh()
         self._checkpoints = self._checkpoints or Checkpointer(self._job, refresh)
-        return self._checkpoints
+        with optional(self._backend, "during_checkpoint")():
+            yield self._checkpoints
 
 
 def _parse_accumulate(value: Any) -> Accumulate:

@@ -1,6 +1,6 @@
-"""Programs that each need an XLA runtime of their own. Run as `xla_programs.py NAME`."""
+"""SPMD on two devices. It stays on for a whole process, so this is a program of its own."""
 
-import sys
+import tempfile
 
 import torch
 import torch_xla
@@ -12,6 +12,8 @@ from loops import (
     plain_updates,
     prepared,
 )
+from safetensors.torch import load_file
+from torch import nn
 from torch.utils.data import DataLoader
 from torch_xla.debug import metrics
 
@@ -45,6 +47,35 @@ def spmd():
             assert_same_update(start, model.cpu(), expected, precision)
 
 
+def checkpoints():
+    """Split tensors reach the host without a compile, also those that do not split evenly."""
+
+    def sharded(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(6, 15), nn.Tanh(), nn.Linear(15, 3))
+        rt, model, optimizer = prepared(model, "fp32", adamw, backend="xla", shard=True)
+        micro_step(rt, model, optimizer, [rt.backend.transfer(t) for t in batches(8)[0]])
+        return rt, model, optimizer
+
+    def state(model, optimizer):
+        moments = [each["exp_avg"] for each in optimizer.state.values()]
+        assert all(map(is_split, (*model.parameters(), *moments)))
+        return [tensor.cpu() for tensor in (*model.parameters(), *moments)]
+
+    (rt, model, optimizer), (other, *loaded) = sharded(0), sharded(1)
+    with tempfile.TemporaryDirectory() as folder:
+        metrics.clear_all()
+        rt.save(folder, background=True)
+        rt.save(folder)
+        rt.export(model, f"{folder}/model.safetensors")
+        assert metrics.metric_data("CompileTime") is None
+        exported = load_file(f"{folder}/model.safetensors")
+        other.load(folder)
+    torch.testing.assert_close(exported, {k: v.cpu() for k, v in model.state_dict().items()})
+    torch.testing.assert_close(state(*loaded), state(model, optimizer), rtol=0, atol=0)
+
+
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    checkpoints()
+    spmd()
     print("done")
