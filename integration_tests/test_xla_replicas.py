@@ -49,6 +49,28 @@ def a_short_batch_changes_no_graph_with_a_collective(replicas):
     last_round(replicas, 22)
 
 
+def a_llama_trains_through_a_last_round_that_is_short_and_has_a_filler(replicas):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def loss(model, batch):
+        return model(input_ids=batch[0], labels=batch[1]).loss
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+    start = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4, use_cache=False))
+    tokens = torch.randint(64, (18, 12))
+    labels = tokens.where(torch.arange(12) < torch.randint(4, 12, (18, 1)), -100)
+    rt, model, optimizer = prepared(start, "bf16", backend="xla")
+    for batch in rt.prepare(DataLoader(TensorDataset(tokens, labels), batch_size=4)):
+        rt.backward(loss(model, batch), weight=(batch[1][:, 1:] >= 0).sum())
+        optimizer.step()
+        optimizer.zero_grad()
+    rt.close()
+    replicas.check_graphs()
+    rounds = [[batch] for batch in zip(tokens.split(8), labels.split(8), strict=True)]
+    assert_same_update(start, model.cpu(), plain_updates(start, rounds, loss=loss), "bf16")
+
+
 def one_rank_alone_reads_what_was_reduced(replicas):
     rt, model, optimizer = prepared(mlp(), "fp32", backend="xla")
     data = batches(4, 4)
@@ -129,6 +151,7 @@ WITHOUT_GLOO = [
 WITH_GLOO = [
     a_filler_runs_the_graphs_of_a_real_batch,
     a_short_batch_changes_no_graph_with_a_collective,
+    a_llama_trains_through_a_last_round_that_is_short_and_has_a_filler,
     one_rank_alone_reads_what_was_reduced,
     gradients_are_summed_once_a_window_in_the_buckets_that_are_asked_for,
     a_trial_compilation_talks_over_gloo,
