@@ -199,6 +199,7 @@ class Archive:
         """All nodes of one name give one object, so that its bytes need be read only once."""
         if node["split"] and not may_split:
             raise ValueError(f"the shard {node['name']} is split again")
+        keys: list[tuple[int | None, str]]
         if "ranks" in node:  # each mesh has its own tensor of this name
             keys = [(writer, node["name"]) for writer in self._checked_grid(node).ranks]
         else:

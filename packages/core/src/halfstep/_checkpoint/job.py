@@ -13,7 +13,7 @@ from halfstep._checkpoint.frozen import Base
 from halfstep._data.loader import PreparedLoader
 from halfstep._loop.adapter import LoopAdapter
 from halfstep._loop.scheduler import PreparedScheduler
-from halfstep._protocols import Backend
+from halfstep._protocols import Backend, optional
 
 
 @dataclass
@@ -42,7 +42,8 @@ class Job:
                 self.as_prepared[owner] = settings.read(owner)
                 # A model that comes later may be a copy of what the run has learned.
                 if isinstance(owner, nn.Module) and not started:
-                    self.base.note(owner.parameters())
+                    with optional(self.backend, "during_checkpoint")():
+                        self.base.note(owner.parameters())
 
     @property
     def optimizers(self) -> list[Any]:

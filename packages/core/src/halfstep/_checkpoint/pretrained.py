@@ -21,7 +21,7 @@ from halfstep._checkpoint import export, generators, peft_names, transformers_na
 from halfstep._checkpoint.files import sync_folder
 from halfstep._checkpoint.together import Together
 from halfstep._errors import CheckpointError
-from halfstep._protocols import Backend
+from halfstep._protocols import Backend, optional
 from halfstep._shards import is_sharded
 from halfstep._text import printable
 
@@ -101,6 +101,7 @@ def _stream(
     ranks.meet("save_pretrained")
     with contextlib.ExitStack() as stack:
         stack.enter_context(generators.preserved())
+        stack.enter_context(optional(backend, "during_checkpoint")())
         weights = ranks.everywhere(failure, lambda: model.state_dict(keep_vars=True))
         draft = ranks.on_main(failure, lambda: stack.enter_context(_draft(folder, 0)))
         original = options.pop("save_original_format", True)
@@ -111,7 +112,8 @@ def _stream(
             ranks.everywhere(failure, export.check, chosen)
             is_adapter = path.name.startswith("adapter_model")
             outlines = {name: export.outline(tensor, dtype) for name, tensor in chosen.items()}
-            entries, renamed, parts = outlines, {name: name for name in chosen}, []
+            parts: list[export.Part] = []
+            entries, renamed = outlines, {name: name for name in chosen}
             if original and not is_adapter:
                 reverted = ranks.everywhere(
                     failure, transformers_names.as_in_files, model, outlines

@@ -31,7 +31,7 @@ def _capture(
     job: Job, extra: Any, left_out: Mapping[Place, Any], random: dict[str, Any]
 ) -> Snapshot:
     backend, names = job.backend, _parameter_names(job)
-    shared = {
+    shared: dict[str, Any] = {
         "backend": backend.name,
         "precision": str(backend.precision),
         "models": [

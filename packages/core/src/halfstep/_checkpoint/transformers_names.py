@@ -39,7 +39,8 @@ def with_own_classes(model: nn.Module) -> Any:
     def twin(module: nn.Module) -> nn.Module:
         if not any(isinstance(each, fsdp) for each in module.modules()):
             return module
-        other = object.__new__(next(k for k in type(module).__mro__ if not issubclass(k, fsdp)))
+        kind = next(each for each in type(module).__mro__ if not issubclass(each, fsdp))
+        other: Any = object.__new__(kind)
         children = {name: c if c is None else twin(c) for name, c in module._modules.items()}
         vars(other).update(vars(module), _modules=children)
         return other
