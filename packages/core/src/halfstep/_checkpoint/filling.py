@@ -1,7 +1,6 @@
 """Fills a model in place from files of weights. Each rank reads the boxes that it holds."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -44,7 +43,7 @@ class Filling:
             if lazy:  # which would compile each slice
                 local.copy_(stored.read(own).to(local.dtype))
                 continue
-            for box in _blocks(stored, own):
+            for box in stored.blocks(own):
                 local[boxes.within(box, own)] = stored.read(box)
 
     def _require_plain_tensors(self, model: nn.Module) -> None:
@@ -138,13 +137,8 @@ class Filling:
             raise ValueError(" ".join(problems))
 
 
-def _blocks(stored: Stored, box: Box) -> Iterator[Box]:
-    """A tensor that is converted on its way is made whole for each read."""
-    return boxes.blocks(box) if stored.is_plain else iter([box])
-
-
 def _equal(one: Stored, other: Stored, own: Box) -> bool:
-    pairs = ((one.read(box), other.read(box)) for box in _blocks(one, own))
+    pairs = ((one.read(box), other.read(box)) for box in one.blocks(own))
     return all(torch.equal(a, b.to(a.dtype)) for a, b in pairs)
 
 

@@ -173,6 +173,10 @@ class Stored:
                     target.copy_(dense)
         return tensor
 
+    def blocks(self, box: Box) -> Iterator[Box]:
+        """The parts in which to read a box with little memory."""
+        return boxes.blocks(box)
+
     def read_shared(self) -> Tensor:
         """The tensor that an earlier call read, for as long as someone holds it."""
         if self._shared is None or (tensor := self._shared()) is None:

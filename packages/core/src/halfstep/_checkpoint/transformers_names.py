@@ -10,16 +10,19 @@ import importlib.util
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from halfstep._checkpoint import export
+from halfstep._checkpoint.models import some
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._shards import Box
 
+_Sources = dict[str, list[tuple[str, Stored]]]
+"""The names and tensors that match each pattern of a conversion."""
 _LAYER = re.compile(r"(.*?\.\d+\.)?")
 
 
@@ -69,7 +72,7 @@ def as_in_model(
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     result: dict[str, Stored] = {}
-    groups: dict[str, list[tuple[str, str, Stored]]] = defaultdict(list)
+    groups: dict[str, _Sources] = defaultdict(lambda: defaultdict(list))
     for key in sorted(found, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters)
         if fitted(name) not in outlines:
@@ -77,9 +80,9 @@ def as_in_model(
         elif pattern is None:
             result[fitted(name)] = found[key]
         else:
-            groups[fitted(name)].append((key, pattern, found[key]))
-    for name, members in groups.items():
-        conversion = _Conversion(model, by_pattern[members[0][1]], name, members)
+            groups[fitted(name)][pattern].append((key, found[key]))
+    for name, sources in groups.items():
+        conversion = _Conversion(model, by_pattern[next(iter(sources))], name, sources)
         result |= {key: _Converted(conversion, key, t) for key, t in conversion.outlines().items()}
     return result
 
@@ -122,41 +125,47 @@ def as_in_files(
 class _Conversion:
     """Some tensors of a file that are fused, split or rearranged to give some of the model's."""
 
-    def __init__(
-        self, model: Any, rule: Any, name: str, members: list[tuple[str, str, Stored]]
-    ) -> None:
-        self._model, self._rule, self._name, self._members = model, rule, name, members
+    def __init__(self, model: Any, rule: Any, name: str, sources: _Sources) -> None:
+        self._model, self._rule, self._name, self._sources = model, rule, name, sources
+        first, *others = ((type(op).__name__, getattr(op, "dim", 0)) for op in rule.operations)
+        self.by_rows = first == ("MergeModulelist", 0) and all(
+            kind == "Concatenate" and dim > 0 for kind, dim in others
+        )
+        """Whether each row comes from tensors of its own, as in a stack of experts."""
 
     def outlines(self) -> dict[str, Tensor]:
-        sources = [stored for _, _, stored in self._members]
         try:
-            return self._run([torch.empty(s.shape, dtype=s.dtype, device="meta") for s in sources])
+            return self.run(lambda s: torch.empty(s.shape, dtype=s.dtype, device="meta"))
         except Exception as error:
+            names = some((key for each in self._sources.values() for key, _ in each), 3)
             raise ValueError(
-                f"transformers cannot make {self._name} of {sources[0].name} and "
-                f"{len(sources) - 1} more ({error}). Check that the folder is this model's."
+                f"transformers cannot make {self._name} of {names} ({error}). Check that the "
+                "folder is this model's."
             ) from error
 
-    def read(self) -> dict[str, Tensor]:
-        return self._run([stored.read() for _, _, stored in self._members])
-
-    def _run(self, tensors: list[Tensor]) -> dict[str, Tensor]:
+    def run(self, read: Callable[[Stored], Tensor], rows: slice = slice(None)) -> dict[str, Tensor]:
         rule = copy.deepcopy(self._rule)
-        for key, pattern, _ in self._members:
-            rule.add_tensor(self._name, key, pattern, tensors.pop(0))
+        for pattern, members in self._sources.items():
+            for key, stored in members[rows]:
+                rule.add_tensor(self._name, key, pattern, read(stored))
         made = rule.convert(self._name, model=self._model, config=self._model.config)
         return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
 
 
 class _Converted(Stored):
-    is_plain = False
-
     def __init__(self, conversion: _Conversion, name: str, outline: Tensor) -> None:
         self.name, self.dtype, self.shape = name, outline.dtype, outline.shape
         self._conversion = conversion
 
+    def blocks(self, box: Box) -> Iterator[Box]:
+        if not self._conversion.by_rows:
+            return iter([box])
+        return ((slice(row, row + 1), *box[1:]) for row in range(box[0].start, box[0].stop))
+
     def read(self, box: Box | None = None) -> Tensor:
-        return self._conversion.read()[self.name][box or ()]
+        if box and self._conversion.by_rows:
+            return self._conversion.run(Stored.read, box[0])[self.name][(slice(None), *box[1:])]
+        return self._conversion.run(Stored.read)[self.name][box or ()]
 
 
 def _conversions() -> Any:
