@@ -16,6 +16,7 @@ from halfstep.backends._registry import get_backend, list_backends
 if TYPE_CHECKING:
     from halfstep._audit import AuditReport, audit
     from halfstep._ranks.launch import launch
+    from halfstep._runtime.empty import empty_weights
     from halfstep._runtime.runtime import Runtime
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Runtime",
     "Scaler",
     "audit",
+    "empty_weights",
     "get_backend",
     "launch",
     "list_backends",
@@ -39,6 +41,7 @@ _ON_DEMAND = {
     "AuditReport": "_audit",
     "Runtime": "_runtime.runtime",
     "audit": "_audit",
+    "empty_weights": "_runtime.empty",
     "launch": "_ranks.launch",
 }
 

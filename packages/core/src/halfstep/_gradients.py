@@ -21,7 +21,8 @@ class Gradients:
 
     def __init__(self, slots: Iterable[Any]) -> None:
         self.whole: list[Tensor] = []
-        self.shards: list[Tensor] = []
+        self.shards: dict[int, list[Tensor]] = {}
+        """By the number of different parts that the ranks hold. Each part may have replicas."""
         for slot in slots:
             gradient = slot.grad
             if gradient is None:
@@ -33,11 +34,11 @@ class Gradients:
             elif type(gradient) is Tensor or not hasattr(gradient, "to_local"):
                 self.whole.append(gradient)
             else:
-                self.shards.append(gradient.to_local())
+                self.shards.setdefault(_parts(gradient), []).append(gradient.to_local())
 
     @property
     def local(self) -> list[Tensor]:
-        return self.whole + self.shards
+        return sum(self.shards.values(), self.whole)
 
     @torch.no_grad()
     def multiply(self, factor: Number) -> None:
@@ -58,13 +59,23 @@ class Gradients:
     def square_share(self, device: torch.device, world_size: int) -> Tensor:
         """This rank's term of the squared norm: the ranks' terms add up to it."""
         share = norm(self.whole, device).square() / world_size
-        return share + norm(self.shards, device).square() if self.shards else share
+        for parts, shards in self.shards.items():
+            share = share + norm(shards, device).square() * (parts / world_size)
+        return share
 
     def global_norm(self, device: torch.device, ranks: "Collectives", order: float) -> Tensor:
         if not self.shards:
             return norm(self.whole, device, order)
-        shards = ranks.all_gather(norm(self.shards, device, order))
-        return norm([shards, *self.whole], device, order)
+        own = [
+            norm(shards, device, order) * (parts / ranks.world_size) ** (1 / order)
+            for parts, shards in self.shards.items()
+        ]
+        return norm([ranks.all_gather(norm(own, device, order)), *self.whole], device, order)
+
+
+def _parts(sharded: Any) -> int:
+    sizes = zip(sharded.device_mesh.shape, sharded.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())
 
 
 def norm(tensors: list[Tensor], device: torch.device, order: float = 2.0) -> Tensor:

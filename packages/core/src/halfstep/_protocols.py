@@ -169,6 +169,12 @@ class OptionalBackend:
     """What it must be made with for `Runtime(shard=True)`. It has each as an attribute too."""
     unavailable_with: Callable[[Mapping[str, Any]], str | None] | None = None
     """A class method that replaces `unavailable` when the options matter."""
+    convert: Callable[[nn.Module, Collection[str]], None] | None = None
+    """What `place` does to layers, in place, without moving or reading their weights.
+
+    With it, a model that is to be sharded is never placed whole: `convert` and `distribute` get it
+    with parameters on the meta device, and core then fills the shards that `distribute` has made.
+    """
     asynchronous: bool = False
     """Whether the device runs behind the host, so that reading a value makes the host wait."""
     fused_optimizers: bool = False
@@ -219,6 +225,8 @@ class OptionalReducer:
 
     Without it, core calls `Backend.distribute` again.
     """
+    always_reduces: bool = False
+    """Whether it reduces in every backward, and not only in a window's last."""
 
     @staticmethod
     def placeholders() -> set[Tensor]:

@@ -117,11 +117,14 @@ class CpuBackend(EagerBackend):
 
     def place(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> nn.Module:
         module = super().place(module, keep_fp32)
-        if self.keep_freed_memory:
-            _memory.keep_freed_memory()
+        self.convert(module, keep_fp32)
         if self.ipex:
             _ipex.optimize_model(module)
         return module
+
+    def convert(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> None:
+        if self.keep_freed_memory:
+            _memory.keep_freed_memory()
 
     def distribute(
         self, module: nn.Module, shard: Any = False, keep_fp32: Collection[str] = ()

@@ -29,6 +29,8 @@ class Rounding:
         self._uses += 1
         digest = hashlib.blake2s(repr((self._occasion, self._uses)).encode(), digest_size=4)
         key = int.from_bytes(digest.digest(), "little", signed=True)
+        # Noise goes by position. Shards differ in size, so what all ranks hold must come first.
+        rows = sorted(rows, key=lambda row: local(row[0]) is not row[0])
         self._kernels.apply(rule, [list(map(local, row)) for row in rows], scalars, key, applies)
 
     def add(self, total: Tensor, term: Tensor) -> Tensor:
@@ -48,6 +50,26 @@ class Rounding:
                     own = Rounding(self._kernels, *self._occasion, index)
                     stack.callback(slot.register_hook(functools.partial(own._join, slot)).remove)
             yield
+
+    @contextmanager
+    def accumulating_shards(self, parameters: Iterable[Tensor]) -> Iterator[None]:
+        """The same for gradients that a reducer adds up, which calls the hooks that run after."""
+        held = {p: p.grad for p in parameters if p.grad is not None and p.requires_grad}
+
+        def join(own: Rounding, parameter: Any) -> None:
+            if parameter in held:
+                parameter.grad = own.add(held.pop(parameter), parameter.grad)
+
+        with ExitStack() as stack:
+            for index, parameter in enumerate(held):
+                hook = functools.partial(join, Rounding(self._kernels, *self._occasion, index))
+                stack.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
+                parameter.grad = None
+            try:
+                yield
+            finally:
+                for parameter, total in held.items():
+                    parameter.grad = total
 
     def _join(self, slot: Any, gradient: Tensor | None) -> Tensor | None:
         total = slot.grad

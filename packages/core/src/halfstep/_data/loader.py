@@ -24,6 +24,7 @@ from halfstep._data.workers import Workers
 from halfstep._errors import warn
 from halfstep._protocols import Backend
 from halfstep._ranks.exchange import exchange
+from halfstep._ranks.layout import Layout
 from halfstep._tree import map_leaves
 
 
@@ -40,11 +41,13 @@ class PreparedLoader(DataLoader[Any]):
         backend: Backend,
         listener: Listener,
         split: bool | None = None,
+        layout: Layout | None = None,
     ) -> None:
         # DataLoader is the base only for `isinstance`: all of its state lives in `_loader`.
         self._loader: DataLoader[Any] = copy.copy(getattr(loader, "_prepared_from", loader))
         vars(self._loader)["_iterator"] = None
-        self._backend = backend
+        self._backend, self._layout = backend, layout
+        self._streams = (layout or Layout()).streams(backend.collectives)
         self._listener = listener
         self._place = Place()
         self._looks_between_epochs = False
@@ -54,7 +57,7 @@ class PreparedLoader(DataLoader[Any]):
         self._epoch_was_read = False
         if split is None and isinstance(loader, PreparedLoader):
             split = loader._parts.split
-        self._parts: LoaderParts = LoaderParts(self._loader, backend.collectives.world_size, split)
+        self._parts: LoaderParts = LoaderParts(self._loader, self._streams.world_size, split)
         self._workers = Workers(self._parts)
         self._epochs = EpochSetter(self._parts)
         self._counters = Counters(self._parts)
@@ -105,11 +108,11 @@ class PreparedLoader(DataLoader[Any]):
 
     def _agree_on_length(self) -> None:
         if self._parts.split is False and self._parts.splits:
-            tell = functools.partial(exchange, self._backend.collectives, "the loader")
+            tell = functools.partial(exchange, self._streams, "the loader")
             self._parts.agree_on_length(tell)
 
     def _new_pass(self, place: Place) -> Pass:
-        parts, collectives = self._parts, self._backend.collectives
+        parts, collectives = self._parts, self._streams
         tell = functools.partial(exchange, collectives, "the loader")
 
         def agree(states: States) -> States:
@@ -369,7 +372,7 @@ class PreparedLoader(DataLoader[Any]):
             setattr(self._loader, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self._loader, self._backend, Unheard(), self._parts.split
+        arguments = self._loader, self._backend, Unheard(), self._parts.split, self._layout
         return PreparedLoader, arguments, self.state_dict()
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:

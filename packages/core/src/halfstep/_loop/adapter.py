@@ -17,6 +17,7 @@ from halfstep._loop.looks import Looks
 from halfstep._loop.stepper import Stepper, require_same
 from halfstep._loop.unprepared import OtherOptimizers
 from halfstep._protocols import Backend, Scaler
+from halfstep._ranks.layout import Layout
 from halfstep._step.engine import Engine, Settings
 from halfstep._step.window import Phase, clear
 
@@ -31,10 +32,11 @@ class LoopAdapter:
         accumulate: Accumulate,
         max_grad_norm: float | None,
         guard: bool,
-        bf16_weights: bool = False,
+        bf16_weights: bool,
+        layout: Layout,
     ) -> None:
         settings = Settings(1, False, max_grad_norm, guard, bf16_weights)
-        self.engine = Engine(backend, scaler, settings)
+        self.engine = Engine(backend, scaler, settings, layout)
         self.steppers: list[Stepper] = []
         self.batches = Batches()
         self.others = OtherOptimizers(self.engine)

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from halfstep._loop import habits
+from halfstep._shards import is_sharded, local_part
 from halfstep._step.backward import nodes_behind
 from halfstep._step.engine import Engine
 from halfstep._step.window import Window
@@ -42,7 +43,7 @@ class OtherOptimizers:
         others = {p: None for p in (*self.in_models, *loose) if p.grad is not None}
         others = {p: None for p in (*others, *self._sums) if p not in owned}
         # Values, since a fused optimizer leaves no other sign.
-        local = (p.to_local() if hasattr(p, "to_local") else p for p in others)
+        local = map(local_part, others)
         sums = engine.numbers.read([engine.numbers.tensor(p.detach().sum().float()) for p in local])
         before, self._sums = self._sums, dict(zip(others, sums, strict=True))
         if moved := [p for p, was in before.items() if self._sums.get(p, was) != was]:
@@ -91,6 +92,6 @@ class OtherSchedulers:
 
 def _has_values(parameter: Tensor) -> bool:
     """Sharding frees the copy of a parameter that it gathered for the backward."""
-    return parameter.grad is not None and (
-        type(parameter) is not nn.Parameter or parameter.untyped_storage().nbytes() > 0
-    )
+    if parameter.grad is None or is_sharded(parameter):
+        return False
+    return type(parameter) is not nn.Parameter or parameter.untyped_storage().nbytes() > 0

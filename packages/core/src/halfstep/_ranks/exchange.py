@@ -81,12 +81,12 @@ def _gather_bytes(collectives: Collectives, message: bytes) -> list[bytes]:
     all_gather = optional(collectives, "all_gather_on_host") or collectives.all_gather
 
     def gather_padded(data: bytes, size: int) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
+        mine = torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)
         return [row.tobytes() for row in all_gather(mine).numpy()]
 
     start = len(_MARK) + 8
     framed = _MARK + len(message).to_bytes(8, "little") + message
-    rows = gather_padded(framed[:_FIRST_ROUND], _FIRST_ROUND)
+    rows = gather_padded(framed, _FIRST_ROUND)
     if not any(row.startswith(_MARK) for row in rows):  # not even this rank's own
         raise HalfstepError(
             "The device returns placeholders, as in a trial compilation, so the ranks cannot talk "

@@ -9,13 +9,16 @@ import torch
 from torch import nn
 
 from halfstep._checkpoint.job import Job
+from halfstep._divergence.trace import recomputing
 from halfstep._loop.adapter import LoopAdapter
 from halfstep._protocols import Backend, optional
 from halfstep._ranks.faults import waiting
 from halfstep._runtime.outputs import widen_outputs
+from halfstep._runtime.peers import Peers
 from halfstep._runtime.weights import explain_mixed_dtypes
 from halfstep._runtime.wiring import Wiring
 from halfstep.backends._repair import follow
+from halfstep.backends._shard_options import SHARDING
 
 # Sharing these makes the module's children, parameters and their names the wrapper's own.
 _SHARED = (
@@ -33,15 +36,16 @@ class _Link:
         backend: Backend,
         upcast: bool,
         compile_options: dict[str, Any] | None,
+        peers: Peers | None = None,
         job: tuple[LoopAdapter, Wiring] | None = None,
     ) -> None:
         self.module, self.backend, self.upcast = module, backend, upcast
-        self.compile_options, self.job = compile_options, job
+        self.compile_options, self.peers, self.job = compile_options, peers, job
         self.compiled: Callable[..., Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has weights of its own, so it has no part in this job's windows."""
-        return _Link, (self.module, self.backend, self.upcast, self.compile_options)
+        return _Link, (self.module, self.backend, self.upcast, self.compile_options, self.peers)
 
     def leave_job(self) -> None:
         self.job = self.compiled = None
@@ -67,6 +71,23 @@ class _Link:
             evaluating = not training and wiring.trains(self.module)
             loop.batches.note_call((args, kwargs), outputs, evaluating)
         return outputs
+
+    def run_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if SHARDING not in vars(self.module):
+            return self.run(method, *args, **kwargs)
+        if method.__name__ == "generate" and hasattr(self.module, "generation_config"):
+            # Ranks that have finished go on serving the others, so transformers need not wait.
+            kwargs.setdefault("synced_gpus", False)
+
+        def sharded(*args: Any, **kwargs: Any) -> Any:
+            call = functools.partial(method, *args, **kwargs)
+            return vars(self.module)[SHARDING].run_method(call, lambda: self.meet((args, kwargs)))
+
+        return self.run(sharded, *args, **kwargs)
+
+    def meet(self, inputs: Any) -> None:
+        if self.peers is not None and not recomputing():
+            self.peers.before_forward(inputs)
 
     def _compute(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
@@ -97,18 +118,23 @@ class PreparedModel(nn.Module):
         upcast: bool,
         compile_options: dict[str, Any] | None,
     ) -> None:
+        upcast, backend = upcast and job.backend.precision != "fp32", job.backend
+        peers = Peers(backend, size) if (size := job.loop.engine.layout.tensor) > 1 else None
+        # First, so that a deep copy starts at the module, which may know how to copy its shards.
+        self._halfstep = _Link(module, backend, upcast, compile_options, peers, (job.loop, wiring))
         vars(self).update(vars(nn.Module()))
         vars(self).update({name: vars(module)[name] for name in _SHARED})
         del vars(self)["training"]
-        upcast = upcast and job.backend.precision != "fp32"
-        self._halfstep = _Link(module, job.backend, upcast, compile_options, (job.loop, wiring))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         link = self._halfstep
+        if link.peers is not None:
+            link.meet((args, kwargs))
         outputs = link.run(link.callee(), *args, **kwargs)
-        if not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and link.job is not None:
+        evaluating = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        if evaluating and SHARDING in vars(link.module):
             # No backward will come to do it, and a change to a gathered copy would be lost.
-            link.job[1].drop_copies(link.module)
+            vars(link.module)[SHARDING].drop_copies()
         return outputs
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -155,7 +181,7 @@ class PreparedModel(nn.Module):
             return functools.update_wrapper(saving, value)
         if inspect.ismethod(value) and value.__self__ is link.module:
             # Methods such as `generate` compute too, so they get the same precision as a call.
-            return functools.update_wrapper(functools.partial(link.run, value), value)
+            return functools.update_wrapper(functools.partial(link.run_method, value), value)
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:

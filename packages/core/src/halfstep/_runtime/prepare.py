@@ -17,6 +17,7 @@ from halfstep._loop.scheduler import PreparedScheduler, is_scheduler
 from halfstep._runtime.keep_fp32 import check_patterns
 from halfstep._runtime.model import PreparedModel, unwrap
 from halfstep._runtime.optimizer import PreparedOptimizer
+from halfstep._runtime.peers import Peers
 from halfstep._runtime.weights import Weights, refuse_fp16
 from halfstep._runtime.wiring import Wiring
 
@@ -57,6 +58,8 @@ class Preparer:
                 f"This loader is already prepared, without split={split}. Pass that the first "
                 "time, or call rt.release on the loader."
             )
+        if (size := self.job.loop.engine.layout.tensor) > 1 and loaders:
+            Peers(self.job.backend, size).align()  # since a sample may draw random numbers
         # Optimizers first, so that a model is known to train before it is moved or sharded.
         for original in sorted(new.values(), key=lambda each: not isinstance(each, Optimizer)):
             self._prepared[id(original)] = (original, self._wrap(original, split))
@@ -149,7 +152,7 @@ class Preparer:
             job.schedulers.append(PreparedScheduler(original))
             return job.schedulers[-1]
         feed = Feed(job.loop)
-        loader = PreparedLoader(original, job.backend, feed, split)
+        loader = PreparedLoader(original, job.backend, feed, split, job.loop.engine.layout)
         loader._agree_on_length()  # now, since a schedule may be sized by it
         job.loaders.append(loader)
         job.loop.batches.sources.append(feed.source)

@@ -24,6 +24,7 @@ from halfstep._precision import parse_precision
 from halfstep._protocols import Backend, ReduceOp, Scaler, optional
 from halfstep._ranks import operations
 from halfstep._ranks.gather import Gather
+from halfstep._ranks.layout import Layout
 from halfstep._runtime.model import unwrap
 from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.prepare import ModelOptions, Preparer
@@ -74,7 +75,7 @@ class Runtime:
         ):
             if not isinstance(value, kinds):
                 raise TypeError(f"{name} must be {wanted}, not {value!r}.")
-        parse_shard(shard)
+        sharding = parse_shard(shard)
 
         self._backend = _backend_from(backend, precision, backend_options, bool(shard))
         check_precision(kept_as, self._backend.precision)
@@ -84,9 +85,11 @@ class Runtime:
             raise ValueError("fp16 finds its loss scale by skipping. Leave skip_nonfinite unset.")
         guard = (scaling or not self._backend.lazy) if skip_nonfinite is None else skip_nonfinite
         limit = None if max_grad_norm is None else float(max_grad_norm)
+        layout = sharding.layout(self.world_size) if shard else Layout(replicate=self.world_size)
         self._loop = LoopAdapter(
-            self._backend, self._scaler, accumulate, limit, guard, kept_as == "bf16"
+            self._backend, self._scaler, accumulate, limit, guard, kept_as == "bf16", layout
         )
+        self._streams = self._loop.engine.streams
         if scaling and self._loop.engine.numbers.asynchronous:
             self._scaler = CurrentScaler(self._loop.engine)
         self._job = Job(self._backend, self._loop)
@@ -98,7 +101,7 @@ class Runtime:
             upcast_outputs=upcast_outputs,
         )
         self._preparer = Preparer(self._job, options, guard_was_asked=bool(skip_nonfinite))
-        self._metrics = Metrics(self._backend.collectives, self.device)
+        self._metrics = Metrics(self._streams, self.device)
         self._checkpoints: Checkpointer | None = None
         if self.is_main and (caveat := self._backend.caveat()):
             logging.getLogger("halfstep").warning(caveat)
@@ -167,10 +170,10 @@ class Runtime:
         return self._backend.checkpoint(function, *args, **kwargs)
 
     def seed(self, seed: int, *, per_rank: bool = False) -> None:
-        """Seed Python, NumPy, torch and the device. `per_rank` adds the rank to the seed."""
+        """Seed Python, NumPy, torch and the device. `per_rank` adds `data_rank` to the seed."""
         import numpy
 
-        seed += self.rank if per_rank else 0
+        seed += self.data_rank if per_rank else 0
         random.seed(seed)
         numpy.random.seed(seed % 2**32)
         self._backend.seed(seed)
@@ -250,6 +253,15 @@ class Runtime:
         return self._backend.collectives.world_size
 
     @property
+    def data_rank(self) -> int:
+        """Which share of the data this rank reads. Only tensor parallelism sets it apart."""
+        return self._streams.rank
+
+    @property
+    def data_world_size(self) -> int:
+        return self._streams.world_size
+
+    @property
     def is_main(self) -> bool:
         return self.rank == 0
 
@@ -266,7 +278,9 @@ class Runtime:
         return operations.main_first(self._backend.collectives)
 
     def reduce(self, value: Any, op: ReduceOp = "mean") -> Any:
-        return operations.reduce(self._backend.collectives, self.device, value, op)
+        # Peers count once. Their extremes are safe to include, and a flag may be set on just one.
+        ranks = self._backend.collectives if op in ("min", "max") else self._streams
+        return operations.reduce(ranks, self.device, value, op)
 
     def gather(self, value: Any, *, grad: bool | None = None, pad: float | None = None) -> Any:
         """Concatenate the ranks' tensors, whose lengths may differ.
@@ -277,7 +291,7 @@ class Runtime:
         gathers = self._loop.engine.gathers
         if grad:
             return gathers.gather(value, pad, self._loop.is_filler(tensors_in(value)))
-        gathered = Gather(self._backend.collectives, self.device, pad).run(value)
+        gathered = Gather(self._streams, self.device, pad).run(value)
         if grad is None:
             gathers.warn_of_lost_gradient(value)
         return gathered

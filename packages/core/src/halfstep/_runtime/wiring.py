@@ -16,6 +16,7 @@ from halfstep._divergence.trace import recomputing
 from halfstep._loop.in_backward import updates_in_backward
 from halfstep._protocols import Reducer, optional
 from halfstep._runtime.keep_fp32 import HALF_DTYPES, kept_names, matching_names, run_in_fp32
+from halfstep._runtime.values import Values
 from halfstep._runtime.weights import Weights, keep_in_bf16, upcast_trainable
 from halfstep.backends._reducers import MeanReducer
 from halfstep.backends._repair import Repair, adopt, rebind
@@ -81,10 +82,21 @@ class Wiring:
     def add_model(self, module: nn.Module) -> nn.Module:
         backend = self._job.backend
         adopt(module, self._successors)
-        repair = Repair(module)
-        module, kept = self._make_ready(module, repair, place=True)
-        reducer = backend.distribute(module, self._shard, kept)
-        self._note(repair.restore_ties(module))
+        upcast, values = self._needs_upcast(module), Values(module, backend, bool(self._shard))
+        try:
+            kept = self._set_dtypes(module, upcast)
+            if values.taken_out:
+                optional(backend, "convert")(module, kept)
+            else:
+                values.make_real(module)
+                module = self._place(module, kept)
+            self._hook_fp32(module, kept)
+            reducer = backend.distribute(module, self._shard, kept)
+        except Exception:
+            values.put_back(module)
+            raise
+        values.fill_shards(module)
+        self._note(values.successors(module))
         self._models[module] = _Wired(reducer, self._outline_of(module), *_parts_of(module), set())
         return module
 
@@ -111,9 +123,6 @@ class Wiring:
         with optional(self._models[module].reducer, "during_compiled_forward")():
             return compiled(*args, **kwargs)
 
-    def drop_copies(self, module: nn.Module) -> None:
-        optional(self._models[module].reducer, "drop_copies")()
-
     def refresh(self) -> None:
         if self._outline.differs(self._groups()):
             self.join()
@@ -135,7 +144,7 @@ class Wiring:
         engine.catch_up()
         untouched = [w for w in engine.windows if w.take_fingerprint() == w.fingerprint]
         for module, wired in self._models.items():
-            self.drop_copies(module)
+            optional(wired.reducer, "drop_copies")()
             self._take_in_changes(module, wired)
         self._rebind()
         for window in engine.windows:
@@ -167,22 +176,25 @@ class Wiring:
             wired.optimizers &= set(job.optimizers)
             wired.outline.allow_for(self._trained)
 
-    def _make_ready(
-        self, module: nn.Module, repair: Repair, place: bool
-    ) -> tuple[nn.Module, list[str]]:
-        backend = self._job.backend
+    def _set_dtypes(self, module: nn.Module, upcast: bool) -> list[str]:
+        """Returns the names of the modules that stay in fp32."""
         kept = matching_names(module, self._keep_fp32)
         if self._weights == "bf16":
             keep_in_bf16(module, kept)
-        elif self._needs_upcast(module):
+        elif upcast:
             upcast_trainable(module.parameters(), module)
-        if place:
-            module = backend.place(module, kept) if kept else backend.place(module)
+        return kept
+
+    def _place(self, module: nn.Module, kept: list[str]) -> nn.Module:
+        backend, repair = self._job.backend, Repair(module)
+        module = backend.place(module, kept) if kept else backend.place(module)
         repair.restore_ties(module)
-        if backend.precision != "fp32":
+        return module
+
+    def _hook_fp32(self, module: nn.Module, kept: list[str]) -> None:
+        if (backend := self._job.backend).precision != "fp32":
             hooked = set(kept_names(module))
             run_in_fp32(module, [name for name in kept if name not in hooked], backend.device.type)
-        return module, kept
 
     def _needs_upcast(self, module: nn.Module) -> bool:
         """A model that no optimizer trains, such as a teacher, stays as it was loaded."""
@@ -203,7 +215,10 @@ class Wiring:
         backend, repair = self._job.backend, Repair(module)
         tensors = chain(module.parameters(), module.buffers())
         elsewhere = any(tensor.device.type != backend.device.type for tensor in tensors)
-        _, kept = self._make_ready(module, repair, place=elsewhere)
+        kept = self._set_dtypes(module, self._needs_upcast(module))
+        if elsewhere:
+            self._place(module, kept)
+        self._hook_fp32(module, kept)
         # Some forwards make a layer without weights each time, which is no affair of the ranks.
         if has_other_tensors and (refresh := optional(wired.reducer, "refresh")):
             refresh(kept)

@@ -7,7 +7,7 @@ updates. Once that verdict is on the host, `_record` counts the update and moves
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from halfstep._bf16.rounding import Rounding
 from halfstep._divergence.watch import Watch
 from halfstep._gradients import Gradients, Number, norm
 from halfstep._protocols import Backend, Reducer, Scaler, optional
+from halfstep._ranks.layout import Layout
 from halfstep._step import backward
 from halfstep._step.gathers import Gathers
 from halfstep._step.numbers import Numbers, Truth, is_known, nonzero, where
@@ -41,19 +42,23 @@ class Settings:
 
 
 class Engine:
-    def __init__(self, backend: Backend, scaler: Scaler, settings: Settings) -> None:
+    def __init__(
+        self, backend: Backend, scaler: Scaler, settings: Settings, layout: Layout
+    ) -> None:
         self.backend, self.scaler, self.settings = backend, scaler, settings
+        self.layout, self.streams = layout, layout.streams(backend.collectives)
         self.windows: list[Window] = []
         self.reducers: list[Reducer] = []
         self.numbers = Numbers(backend, settings.guard)
-        self.units = Units(self.numbers, backend.collectives, scaler, self.windows)
-        self.gathers = Gathers(backend.collectives, backend.device)
+        self.units = Units(self.numbers, self.streams, scaler, self.windows)
+        self.gathers = Gathers(self.streams, backend.device)
         self.statistics = Statistics()
         self.watch = Watch(backend)
         self.updater = Updater(backend, self.numbers, settings.bf16_weights)
         self._overwrites_gradients = optional(backend, "overwrites_gradients")
         self._during_backward = optional(backend, "during_backward")
         self._one_model = True
+        self._always_reducing = False
         self.backwards = 0
         """How many it has run, which keys the noise with which bf16 gradients add up."""
 
@@ -84,7 +89,9 @@ class Engine:
         last = last and bool(self.reducers) and all(w.set_aside is None for w in windows)
         tally = self.tally(loss, weight, options.get("gradient"))
         if settings.weighted:
-            self.units.follow(weight, settings.size, shared=last or bool(gathers))
+            self.units.follow(
+                weight, settings.size, shared=last or bool(gathers) or self._always_reducing
+            )
         plain = self.plain
         factor = tally.share if plain else self.units.loss_factor(tally.share, settings.size)
         scaled = self.numbers.times(loss, factor)
@@ -253,12 +260,11 @@ class Engine:
         if counts is True and not (several or self.reducers or self.settings.bf16_weights):
             loss.backward(**options)
             return windows
-        before = [window.take_fingerprint() for window in windows] if several else []
+        before = [window.fingerprint_of_used() for window in windows] if several else []
         adds_nothing = counts is False and not gathers
         unused = {w: backward.without_gradients(w) for w in windows} if adds_nothing else {}
         # A reduction could start before a gather's backward on one rank, and after it on another.
         alone = last and self._one_model and not (gathers or backward.starts_another_backward(loss))
-        rounding = self._rounding("backward") if self.settings.bf16_weights else None
         with ExitStack() as stack:
             for reducer in self.reducers:
                 stack.enter_context(reducer.during_backward(last, alone))
@@ -268,22 +274,28 @@ class Engine:
                 stack.enter_context(backward.dropping_own_gradients(counts, loss, gathers))
             elif counts is not True:
                 stack.enter_context(backward.dropping_gradients(counts, windows))
-            if rounding is not None:
+            if self.settings.bf16_weights:
                 slots = {w.hidden.get(p, p): None for w in windows for p in w.parameters()}
-                stack.enter_context(rounding.accumulating(slots))
-            loss.backward(**options)
+                stack.enter_context(self._rounding("backward").accumulating(slots))
+            with self._rounding_shards():
+                loss.backward(**options)
             if several:
                 pairs = zip(windows, before, strict=True)
-                windows = [window for window, was in pairs if window.take_fingerprint() != was]
+                windows = [window for window, was in pairs if window.fingerprint_of_used() != was]
             for window, parameters in unused.items():
                 backward.leave_without_gradients(window, parameters)
         return windows
 
     def _rounding(self, purpose: str) -> Rounding:
-        """Its noise differs from backward to backward, and from rank to rank."""
-        return Rounding(
-            self.updater.kernels, purpose, self.backend.collectives.rank, self.backwards
-        )
+        """Its noise differs from backward to backward, and from stream to stream."""
+        return Rounding(self.updater.kernels, purpose, self.streams.rank, self.backwards)
+
+    def _rounding_shards(self) -> AbstractContextManager[None]:
+        """Replicas of a shard must round alike, so this noise is the same on all ranks."""
+        if not (self.settings.bf16_weights and self._always_reducing):
+            return nullcontext()
+        rounding = Rounding(self.updater.kernels, "shards", self.backwards)
+        return rounding.accumulating_shards({p: None for w in self.windows for p in w.hidden})
 
     def _reduce(self, window: Window) -> None:
         if window.reducers:
@@ -299,6 +311,8 @@ class Engine:
         if ranks.world_size == 1:
             return (None if gradients is None else norm(gradients.local, device)), own
         square = 0.0 if gradients is None else gradients.square_share(device, ranks.world_size)
+        if ranks.rank % self.layout.tensor:
+            own = NOTHING  # its group's first rank counts it
         terms = torch.stack([self.numbers.tensor(n) for n in (square, own.weight, own.loss)])
         square, weight, loss = ranks.all_reduce(terms, "sum")
         return (None if gradients is None else square.sqrt()), Tally(1, weight, weight, loss)
@@ -393,6 +407,7 @@ class Engine:
             }
         self.reducers = list(dict.fromkeys(each for own in reducers.values() for each in own))
         self._one_model = one_model
+        self._always_reducing = any(optional(each, "always_reduces") for each in self.reducers)
 
     def resize(self, size: int, weighted: bool) -> None:
         """Only between windows."""

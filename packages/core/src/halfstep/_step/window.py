@@ -125,6 +125,10 @@ class Window:
     def take_fingerprint(self) -> int:
         return fingerprint(self.slots())
 
+    def fingerprint_of_used(self) -> int:
+        placeholders = self.placeholders()
+        return fingerprint([slot for slot in self.slots() if slot not in placeholders])
+
     def forget_micro_batch(self) -> None:
         self.current, self.reached = NOTHING, False
 

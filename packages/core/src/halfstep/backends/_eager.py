@@ -12,11 +12,13 @@ from torch.optim import Optimizer
 from halfstep._devices import device_of_this_rank, synchronize
 from halfstep._precision import AUTOCAST_DTYPES, Precision, parse_precision
 from halfstep._protocols import Collectives, Reducer, Scaler
+from halfstep._shards import is_sharded
 from halfstep.backends._cpu_fp16 import complete_autocast, traced_with_them
 from halfstep.backends._process_group import ProcessGroupCollectives
 from halfstep.backends._reducers import SoloReducer
 from halfstep.backends._repair import Repair
 from halfstep.backends._scalers import DynamicScaler, NullScaler
+from halfstep.backends._shard_options import parse_shard
 
 T = TypeVar("T")
 
@@ -101,18 +103,30 @@ class EagerBackend:
         repair.restore_ties(module)
         return module
 
+    def convert(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> None:
+        pass
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """An inherited `convert` cannot stand for a `place` of the subclass's own."""
+        super().__init_subclass__(**options)
+        if "place" in vars(cls) and "convert" not in vars(cls):
+            cls.convert = None  # type: ignore[method-assign, assignment]
+
     def distribute(
         self, module: nn.Module, shard: Any = False, keep_fp32: Collection[str] = ()
     ) -> Reducer:
         if self.collectives.world_size == 1:
             return SoloReducer()
-        if shard:
+        if shard or any(map(is_sharded, module.parameters())):
             from halfstep.backends._fsdp import ShardReducer
+            from halfstep.backends._fsdp_model import sharding_of
+            from halfstep.backends._mesh import Ranks
 
-            dtype = AUTOCAST_DTYPES[self.precision]
-            return ShardReducer(
-                module, self.collectives, self.device, dtype, shard, keep_fp32, self._timeout
-            )
+            options = parse_shard(shard)
+            layout = options.layout(self.collectives.world_size)
+            ranks = Ranks(self.collectives, self.device, layout, self._timeout)
+            sharding = sharding_of(module, ranks, AUTOCAST_DTYPES[self.precision], options)
+            return ShardReducer(sharding, keep_fp32)
         from halfstep.backends._ddp import DdpReducer
 
         return DdpReducer(module, self.collectives, self.device, self._ddp_options, self._timeout)

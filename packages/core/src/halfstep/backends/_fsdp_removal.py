@@ -1,4 +1,4 @@
-"""Takes FSDP off a model, which torch has no call for, so that the model can be wrapped anew."""
+"""Takes FSDP off a model, which torch has no call for, to copy the model or wrap it anew."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from halfstep._errors import HalfstepError
 
@@ -25,6 +24,20 @@ class Traces:
     def finish(self) -> None:
         self._tables = [(table, set(table) - before) for table, before in self._tables]
 
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        tables = [(table, list(table.items())) for table, _ in self._tables]
+        classes = {module: type(module) for module in self._classes}
+        self._take_off()
+        try:
+            yield
+        finally:
+            for table, items in tables:
+                table.clear()  # since hooks run in the table's order
+                table.update(items)
+            for module, sharded in classes.items():
+                module.__class__ = sharded
+
     def remove(self) -> None:
         try:
             from torch.distributed._composable_state import _module_state_mapping
@@ -33,35 +46,18 @@ class Traces:
                 f"On torch {torch.__version__}, a sharded model cannot change in mid-run. Change "
                 "it before rt.prepare, or upgrade halfstep."
             ) from error
+        for module, original in self._classes.items():
+            if type(module) is not original:
+                _module_state_mapping.pop(module, None)
+        self._take_off()
+
+    def _take_off(self) -> None:
         for table, added in self._tables:
             for key in added:
                 table.pop(key, None)
         for module, original in self._classes.items():
             if type(module) is not original:
-                _module_state_mapping.pop(module, None)
                 module.__class__ = original
-
-
-@contextmanager
-def shards_hidden(root: nn.Module) -> Iterator[None]:
-    """Show FSDP empty parameters in place of the shards. Its first gather picks the shards up."""
-    places = [
-        (module, name, parameter)
-        for module in root.modules()
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-        if isinstance(parameter, DTensor)
-    ]
-    empty = {
-        p: nn.Parameter(torch.empty(p.shape, dtype=p.dtype, device="meta"), p.requires_grad)
-        for _, _, p in places
-    }
-    for module, name, parameter in places:
-        setattr(module, name, empty[parameter])
-    try:
-        yield
-    finally:
-        for module, name, parameter in places:
-            setattr(module, name, parameter)
 
 
 def _hook_tables(module: nn.Module) -> list[dict[Any, Any]]:

@@ -1,11 +1,19 @@
 """Chooses the modules that FSDP gathers apart, which it calls units."""
 
+import logging
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from halfstep._shards import is_sharded
+from halfstep.backends._reducers import sparse_weights
 from halfstep.backends._shard_options import ShardOptions
+
+_STACK = re.compile(r"h|features|(\w*_)?(\w*block|layer|stage)s?\d*", re.IGNORECASE)
+_LARGE = 10**8
 
 
 def choose_units(
@@ -14,7 +22,7 @@ def choose_units(
     """The modules to shard, children first, and whether each gathers its weights in 16 bits."""
     named = dict(root.named_modules())
     if options.wrap is None:
-        chosen = set(_blocks(root))
+        chosen = set(_blocks(root, isinstance(root, nn.Sequential), _size(root)))
     else:
         selects = options.selector()
         chosen = {module for name, module in named.items() if name and selects(name, module)}
@@ -40,6 +48,12 @@ def choose_units(
         return has_forward(module) and bool(own) and all(uses[p] == n for p, n in own.items())
 
     units = [m for m in reversed(named.values()) if m in chosen and can_stand_alone(m)]
+    outside = _size(root) - sum(map(_size, units))
+    if options.wrap is None and outside > max(_LARGE, _size(root) // 2):
+        logging.getLogger("halfstep").warning(
+            f"{outside:,} of this model's parameters are in no stack of blocks that halfstep "
+            "recognises, so they are gathered all at once. Name its blocks in shard={'wrap': ...}."
+        )
     # A wide module that stays with its parent keeps the parent's weights wide too.
     stranded = {m for m in wide & chosen if m not in units and list(m.parameters())}
     return {
@@ -48,13 +62,45 @@ def choose_units(
     }
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists of layers: a transformer's blocks, a ResNet's stages."""
-    for child in module.children():
-        if isinstance(module, (nn.ModuleList, nn.Sequential)) and has_forward(child):
-            yield child
-        else:
-            yield from _blocks(child)
+def left_whole(root: nn.Module, units: Collection[nn.Module]) -> set[Tensor]:
+    """FSDP can neither split a scalar, nor reduce a sparse gradient or two dtypes in one unit."""
+    taken: set[Tensor] = set()
+    whole = sparse_weights(root) | {p for p in root.parameters() if not p.ndim}
+    for unit in units:
+        own = {p for p in unit.parameters() if p.requires_grad} - taken
+        taken |= own
+        if any(p.dtype.itemsize == 2 for p in own):
+            whole |= {p for p in own if p.dtype is torch.float32}
+    return {p for p in whole if not is_sharded(p)}
+
+
+def _blocks(module: nn.Module, is_trunk: bool, total: int) -> Iterator[nn.Module]:
+    """The members of the outermost stacks: a transformer's blocks, a ResNet's stages.
+
+    Any other list or dict may hold experts or heads, which only some ranks call, so no part of it
+    is a unit. Nor are the layers that LayerDrop passes over at random.
+    """
+    if is_trunk:
+        for child in module.children():
+            is_list = isinstance(child, nn.ModuleList)
+            yield from [child] if has_forward(child) else _blocks(child, is_list, total)
+        return
+    is_choice = isinstance(module, (nn.ModuleList, nn.ModuleDict))
+    for name, child in module.named_children():
+        if isinstance(child, (nn.ModuleList, nn.Sequential)) and _STACK.fullmatch(name):
+            yield from () if _drops_layers(module) else _blocks(child, True, total)
+        elif not is_choice:
+            is_most = isinstance(child, nn.Sequential) and 2 * _size(child) > total
+            yield from _blocks(child, is_most, total)
+
+
+def _drops_layers(module: nn.Module) -> bool:
+    owners = module, getattr(module, "config", None)
+    return any(getattr(owner, "layerdrop", 0) for owner in owners)
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def has_forward(module: nn.Module) -> bool:

@@ -7,7 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from halfstep._ranks.layout import Layout
 from halfstep._text import suggest
+
+SHARDING = "_halfstep_sharding"
+"""The attribute in which a sharded model keeps its `Sharding`."""
 
 
 @dataclass(frozen=True)
@@ -16,13 +20,33 @@ class ShardOptions:
     """The modules that gather their weights separately: classes, name globs or a predicate."""
     cast_parameters: bool = False
     reshard_after_forward: bool = True
+    accumulate_sharded: bool = False
+    replicate: int = 1
+    tensor: int = 1
+    plan: Mapping[str, Any] | None = None
+    """For tensor parallelism: torch's styles, by name glob."""
+
+    def __post_init__(self) -> None:
+        for name in ("cast_parameters", "accumulate_sharded"):
+            if getattr(self, name) not in (True, False):
+                raise TypeError(f"shard's {name} must be a bool, not {getattr(self, name)!r}.")
+        for name in ("replicate", "tensor"):
+            if type(size := getattr(self, name)) is not int or size < 1:
+                raise ValueError(f"shard's {name} must be a whole number from 1 up, not {size!r}.")
+        if self.plan is not None and not isinstance(self.plan, Mapping):
+            raise TypeError(f"shard's plan must map names of modules to styles: {self.plan!r}.")
+        if self.plan is not None and self.tensor == 1:
+            raise ValueError("shard's plan is for tensor parallelism. Set 'tensor' to 2 or more.")
+
+    def layout(self, world_size: int) -> Layout:
+        return Layout.of(world_size, self.replicate, self.tensor)
 
     def selector(self) -> Callable[[str, nn.Module], bool]:
         if callable(self.wrap) and not isinstance(self.wrap, type):
             return self.wrap
         wanted = [self.wrap] if isinstance(self.wrap, (str, type)) else list(self.wrap)
         return lambda name, module: any(
-            isinstance(module, each) if isinstance(each, type) else _matches(name, each)
+            isinstance(module, each) if isinstance(each, type) else matches(name, each)
             for each in wanted
         )
 
@@ -40,6 +64,6 @@ def parse_shard(shard: Any) -> ShardOptions:
     return ShardOptions(**shard)
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     """A star stays within one level, so that "blocks.*" means the blocks and not their layers."""
     return name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)

@@ -1,0 +1,44 @@
+"""Runs many scenarios in one launch, since starting ranks takes longer than most of them do."""
+
+import functools
+import importlib
+import traceback
+
+import pytest
+
+import halfstep
+
+
+class Scenarios(dict):
+    def add(self, *cases):
+        """A decorator. Each case is a list of arguments."""
+
+        def register(function):
+            for case in cases or [()]:
+                labels = (getattr(each, "__name__", str(each)) for each in (function, *case))
+                self["-".join(labels)] = functools.partial(function, *case)
+            return function
+
+        return register
+
+
+def run_all(module, names):
+    """The traceback of each scenario that failed on this rank."""
+    scenarios, failures = importlib.import_module(module).SCENARIOS, {}
+    keeps_the_group_open = halfstep.Runtime("cpu-bf16", timeout=60)
+    for name in names:
+        try:
+            scenarios[name]()
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+    keeps_the_group_open.close()
+    return failures
+
+
+def launched(request, module, ranks):
+    """By scenario, the first failure among those that this pytest run has selected."""
+    items = (item for item in request.session.items if item.module is request.module)
+    chosen = {item.callspec.params.get("name") for item in items if hasattr(item, "callspec")}
+    names = [name for name in module.SCENARIOS if name in chosen]
+    outcomes = halfstep.launch(run_all, ranks, (module.__name__, names))
+    return {name: text for failures in reversed(outcomes) for name, text in failures.items()}

@@ -1,0 +1,14 @@
+import pytest
+import sharding_ranks
+from scenario_runs import launched
+
+
+@pytest.fixture(scope="module")
+def failures(request):
+    return launched(request, sharding_ranks, 2)
+
+
+@pytest.mark.parametrize("name", sharding_ranks.SCENARIOS)
+def test_scenario(failures, name):
+    if name in failures:
+        pytest.fail(failures[name], pytrace=False)
