@@ -60,6 +60,11 @@ def colliding(count):
 BREAKS_THE_FORMAT = {
     **{kind: lambda n, kind=kind: [n[kind]] * 2 for kind in ("bytes", "numpy", "sparse")},
     "one name, two shapes": lambda n: [n["column"], n["column"] | {"shape": [1, 7]}],
+    "boxes that leave a gap": lambda n: n["column"] | {"edges": [[1, 7], [0, 1]], "ranks": [0]},
+    "one box twice": lambda n: (
+        n["column"] | {"shape": [14, 1], "edges": [[0, 7, 14], [0, 1]], "ranks": [0, 0]}
+    ),
+    "a box of no rank": lambda n: n["column"] | {"edges": [[0, 7], [0, 1]], "ranks": [1]},
     "many dimensions": lambda n: n["column"] | {"shape": [7] + [1] * 64},
     "items that are no list": lambda n: {"$": "tuple", "items": n["empty array"]},
     "a pair that is no list": lambda n: {"$": "dict", "items": [n["empty array"]]},
