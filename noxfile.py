@@ -95,6 +95,8 @@ def xla(session):
     python = environment(session, "xla", *PYTEST, TRANSFORMERS)
     session.run(python, "-c", "import torch_xla", env={"PJRT_DEVICE": "CPU"})  # or all would skip
     pytest(session, python, "-m", "xla")
+    report = ["--size", "small", "--only", "memory", "--output", ENVIRONMENTS / "evidence-xla.md"]
+    session.run(python, "-m", "tools.evidence", "xla", *report, env={"PJRT_DEVICE": "CPU"})
 
 
 @nox.session
@@ -150,6 +152,16 @@ def benchmark(session):
     else:
         python = environment(session, "main", *PARTNERS, *PEERS)
     session.run(python, "-m", f"tools.benchmarks.{arguments[0]}", *arguments[1:])
+
+
+@nox.session
+def evidence(session):
+    """Check and measure a backend: `-- BACKEND`. By default the CPU's, at a small size."""
+    python = environment(session, "main", *PYTEST, *PARTNERS, *PEERS)
+    arguments = session.posargs or ["cpu-bf16", "--output", ENVIRONMENTS / "evidence-cpu.md"]
+    session.run(
+        python, "-m", "tools.evidence", *arguments, env={} if session.posargs else ONE_THREAD
+    )
 
 
 @nox.session

@@ -5,56 +5,107 @@ import contextlib
 import functools
 import logging
 import multiprocessing
-import resource
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import halfstep
+from halfstep._precision import AUTOCAST_DTYPES
+from halfstep.testing._workload import has_fused_optimizers
 from tools.benchmarks.real_models import HEADLINE, HELD_OUT
 
-Step = Callable[[], None]
+Step = Callable[[], Tensor]
+"""Returns its loss."""
 RATE, CLIP = 1e-5, 1.0
 
 
-def is_emulated(backend: str) -> bool:
+def steps_between_waits(backend: halfstep.Backend) -> int:
+    """A queue that is drained around each step hides what a wait inside the step costs."""
+    return 1 if backend.device.type == "cpu" else 20
+
+
+def take_turn(step: Step, backend: halfstep.Backend, steps: int) -> Tensor:
+    for _ in range(steps):
+        loss = step()
+    backend.flush(wait=True)
+    return loss
+
+
+def is_emulated(backend: str, precision: str = "bf16") -> bool:
     """Then stock autocast is many times slower than fp32, and nobody would write it by hand."""
-    return backend == "cpu-bf16" and halfstep.get_backend(backend).fast_path
+    return backend == "cpu-bf16" and halfstep.get_backend(backend, precision=precision).fast_path
 
 
-def by_hand(model: nn.Module, batch: dict, backend: str, keep_freed_memory: bool = False) -> Step:
-    device = batch["labels"].device
-    optimizer = torch.optim.AdamW(model.to(device).parameters(), RATE, fused=True)
-    autocast = torch.autocast(device.type, torch.bfloat16, enabled=not is_emulated(backend))
-    if keep_freed_memory:
-        halfstep.get_backend(backend).place(model)
+def by_hand(
+    model: nn.Module,
+    batch: dict,
+    backend: str,
+    precision: str = "bf16",
+    compile: dict | None = None,
+    keep_freed_memory: bool = False,
+) -> Step:
+    made, device = halfstep.get_backend(backend, precision=precision), batch["labels"].device
+    # On a lazy device `to` unties weights, and torch's autocast and scaler cannot train a Llama.
+    model = made.place(model) if keep_freed_memory or made.lazy else model.to(device)
+    fused = not made.lazy and has_fused_optimizers(made)
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=fused or None)
+    forward = model if compile is None else torch.compile(model, **compile)
+    narrow = not is_emulated(backend, precision)
+    autocast = functools.partial(torch.autocast, device.type, AUTOCAST_DTYPES[precision], narrow)
+    scaler = torch.amp.GradScaler(
+        device.type, enabled=precision == "fp16" and narrow and not made.lazy
+    )
+    if made.lazy:
+        autocast, scaler = made.autocast, made.make_scaler()
 
-    def step() -> None:
-        with autocast:
-            loss = model(**batch).loss
-        loss.backward()
+    def step() -> Tensor:
+        with autocast():
+            loss = forward(**batch).loss
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), CLIP)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
+        made.flush()
+        return loss.detach()
 
     return step
 
 
-def with_accelerate(model: nn.Module, batch: dict, backend: str) -> Step:
+def with_accelerate(model: nn.Module, batch: dict, backend: str, precision: str = "bf16") -> Step:
     from accelerate import Accelerator
 
-    precision = "no" if is_emulated(backend) else "bf16"
+    precision = "no" if is_emulated(backend, precision) else precision
     accelerator = Accelerator(mixed_precision=precision, cpu=batch["labels"].is_cpu)
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), RATE))
 
-    def step() -> None:
-        accelerator.backward(model(**batch).loss)
+    def step() -> Tensor:
+        accelerator.backward(loss := model(**batch).loss)
         accelerator.clip_grad_norm_(model.parameters(), CLIP)
         optimizer.step()
         optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def with_fabric(model: nn.Module, batch: dict, backend: str, precision: str = "bf16") -> Step:
+    from lightning_fabric import Fabric
+
+    mixed = "32-true" if is_emulated(backend, precision) else f"{precision}-mixed"
+    fabric = Fabric(accelerator=batch["labels"].device.type, devices=1, precision=mixed)
+    model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), RATE))
+
+    def step() -> Tensor:
+        fabric.backward(loss := model(**batch).loss)
+        fabric.clip_gradients(model, optimizer, max_norm=CLIP)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
 
     return step
 
@@ -63,14 +114,21 @@ def with_halfstep(model: nn.Module, batch: dict, backend: str, **options: Any) -
     rt = halfstep.Runtime(backend, max_grad_norm=CLIP, **options)
     model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters(), RATE))
 
-    def step() -> None:
-        rt.backward(model(**batch).loss)
+    def step() -> Tensor:
+        rt.backward(loss := model(**batch).loss)
         optimizer.step()
         optimizer.zero_grad()
+        return loss.detach()
 
     return step
 
 
+LOOPS: dict[str, Callable[..., Step]] = {
+    "by hand": by_hand,
+    "Accelerate": with_accelerate,
+    "Fabric": with_fabric,
+    "halfstep": with_halfstep,
+}
 CONTENDERS: dict[str, Callable[..., Step]] = {
     "by hand": by_hand,
     "Accelerate": with_accelerate,
@@ -85,7 +143,7 @@ ON_THE_CPU: dict[str, Callable[..., Step]] = {
 
 @contextlib.contextmanager
 def in_a_process(contender: str, model: str, backend: str) -> Iterator[Callable[[], int]]:
-    """Yields a function that has it take one step, and returns its peak memory in bytes."""
+    """Yields a function that has it take a turn, and returns its peak memory in bytes."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs, contender, model, backend))
@@ -114,13 +172,18 @@ def _serve(pipe: Any, contender: str, name: str, backend_name: str) -> None:
     step = (CONTENDERS | ON_THE_CPU)[contender](model.train(), batch, backend_name)
     while True:
         pipe.recv()
-        step()
-        backend.flush(wait=True)
-        pipe.send(_peak_bytes(backend.device))
+        take_turn(step, backend, steps_between_waits(backend))
+        pipe.send(peak_bytes(backend.device) or 0)
 
 
-def _peak_bytes(device: torch.device) -> int:
+def peak_bytes(device: torch.device) -> int | None:
+    """Of the device's tensors, or on the CPU of the whole process. None if nothing tells."""
     if device.type != "cpu":
-        return torch.get_device_module(device).max_memory_allocated()
+        peak = getattr(getattr(torch, device.type, None), "max_memory_allocated", None)
+        return peak() if peak else None
+    if sys.platform == "win32":
+        return None
+    import resource
+
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024

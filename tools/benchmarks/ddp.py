@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import halfstep
 from halfstep._bench.timing import Ratio, interleave
 from halfstep._demo.model import workload
+from tools.benchmarks.contenders import steps_between_waits
 
 WINDOW = 4
 
@@ -43,7 +44,8 @@ def compare(backend: str, precision: str, rounds: int) -> dict[str, Ratio]:
         rt.backend.flush(wait=True)
         rt.barrier()
 
-    return interleave({"by hand": by_hand, "halfstep": with_halfstep}, rounds=rounds, wait=wait)
+    steps = {"by hand": by_hand, "halfstep": with_halfstep}
+    return interleave(steps, rounds=rounds, calls=steps_between_waits(rt.backend), wait=wait)
 
 
 if __name__ == "__main__":

@@ -195,8 +195,9 @@ def compare(work: Work, backend: halfstep.Backend, rounds: int) -> None:
             print(f"  {name} is left out: {refusal}")
             del steps[name]
 
+    calls = max(work.calls, contenders.steps_between_waits(backend))
     ratios = interleave(
-        steps, rounds=rounds, calls=work.calls, before=before, wait=lambda: backend.flush(wait=True)
+        steps, rounds=rounds, calls=calls, before=before, wait=lambda: backend.flush(wait=True)
     )
     print(table((f"  {name}", f"{r.seconds * 1e3:.3f} ms", r) for name, r in ratios.items()))
 
@@ -211,8 +212,14 @@ def compare_real(model: str, backend: halfstep.Backend, rounds: int, names: list
         ratios = interleave(steps, rounds=rounds, before=lambda _: time.sleep(0.05))
         peaks = {name: step() for name, step in steps.items()}
     print(f"\n{(HEADLINE | HELD_OUT)[model].title}")
+    milliseconds = 1e3 / contenders.steps_between_waits(backend)
     rows = [
-        (f"  {name}", f"{ratio.seconds * 1e3:.0f} ms", ratio, f"{peaks[name] / 2**20:,.0f} MiB")
+        (
+            f"  {name}",
+            f"{ratio.seconds * milliseconds:.0f} ms",
+            ratio,
+            f"{peaks[name] / 2**20:,.0f} MiB",
+        )
         for name, ratio in ratios.items()
     ]
     print(table(rows), flush=True)

@@ -1,43 +1,57 @@
 """Small models that are built like real ones. Each takes and returns the workload's rows."""
 
+import functools
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from halfstep.testing._workload import WIDTH
 
-_LENGTH, _HEAD, _KEY_HEADS = 16, 32, 2
+_LENGTH = 16
 
 
 class Llama(nn.Module):
-    """One block, with rotary embeddings, RMSNorm, grouped attention, SwiGLU and a tied head."""
-
-    angles: Tensor
+    """One block between an embedding and a head that is tied to it."""
 
     def __init__(self) -> None:
         super().__init__()
         self.embedding = nn.Embedding(WIDTH, WIDTH)
         nn.init.normal_(self.embedding.weight, std=0.05)
-        self.norms = nn.ModuleList(_RmsNorm() for _ in range(3))
-        self.query, self.output, self.gate, self.up, self.down, self.head = (
-            nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(6)
-        )
-        self.key, self.value = (nn.Linear(WIDTH, _KEY_HEADS * _HEAD, bias=False) for _ in range(2))
+        self.block = LlamaBlock(WIDTH, WIDTH, head=32, group=2, length=_LENGTH)
+        self.norm, self.head = RmsNorm(WIDTH), nn.Linear(WIDTH, WIDTH, bias=False)
         self.head.weight = self.embedding.weight
-        frequencies = 10_000 ** -(torch.arange(0, _HEAD, 2) / _HEAD)
-        angles = torch.outer(torch.arange(float(_LENGTH)), frequencies).repeat(1, 2)
-        self.register_buffer("angles", angles, persistent=False)
 
     def forward(self, rows: Tensor) -> Tensor:
         x = self.embedding(rows.argmax(-1).view(-1, _LENGTH))
-        x = x + self._attend(self.norms[0](x))
-        normed = self.norms[1](x)
-        x = x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
-        return self.head(self.norms[2](x)).flatten(0, 1)
+        return self.head(self.norm(self.block(x))).flatten(0, 1)
+
+
+class LlamaBlock(nn.Module):
+    """RMSNorm, rotary embeddings, attention in which `group` heads share their keys, and SwiGLU."""
+
+    angles: Tensor
+
+    def __init__(self, width: int, hidden: int, head: int, group: int, length: int) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = RmsNorm(width), RmsNorm(width)
+        linear = functools.partial(nn.Linear, bias=False)
+        self.key, self.value = linear(width, width // group), linear(width, width // group)
+        self.query, self.output = linear(width, width), linear(width, width)
+        self.gate, self.up = linear(width, hidden), linear(width, hidden)
+        self.down = linear(hidden, width)
+        frequencies = 10_000 ** -(torch.arange(0, head, 2) / head)
+        angles = torch.outer(torch.arange(float(length)), frequencies).repeat(1, 2)
+        self.register_buffer("angles", angles, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self._attend(self.attention_norm(x))
+        normed = self.mlp_norm(x)
+        return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
 
     def _attend(self, x: Tensor) -> Tensor:
         query, key, value = (
-            layer(x).unflatten(-1, (-1, _HEAD)).transpose(1, 2)
+            layer(x).unflatten(-1, (-1, self.angles.shape[1])).transpose(1, 2)
             for layer in (self.query, self.key, self.value)
         )
         # The rotation leaves queries and keys in fp32, beside values in 16 bits.
@@ -47,14 +61,14 @@ class Llama(nn.Module):
         return self.output(mixed.transpose(1, 2).flatten(2))
 
     def _rotate(self, x: Tensor) -> Tensor:
-        first, second = x.chunk(2, -1)
-        return x * self.angles.cos() + torch.cat([-second, first], -1) * self.angles.sin()
+        (first, second), angles = x.chunk(2, -1), self.angles[: x.shape[-2]]
+        return x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
 
 
-class _RmsNorm(nn.Module):
-    def __init__(self) -> None:
+class RmsNorm(nn.Module):
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(WIDTH))
+        self.weight = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
         wide = x.float()
@@ -71,7 +85,9 @@ class ConvNet(nn.Module):
             nn.Sequential(nn.Conv2d(inputs, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16))
             for inputs in (2, 16)
         )
-        self.head = nn.Linear(16 * 4 * 4, WIDTH)
+        # Three, since fp8 needs a Linear that is neither the first nor the last.
+        first, second, last = (nn.Linear(inputs, WIDTH) for inputs in (16 * 4 * 4, WIDTH, WIDTH))
+        self.head = nn.Sequential(first, nn.SiLU(), second, nn.SiLU(), last)
 
     def forward(self, rows: Tensor) -> Tensor:
         x = functional.silu(self.stem(rows.view(-1, 2, 8, 8)))
