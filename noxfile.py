@@ -35,6 +35,7 @@ RELEASE = ["build", "twine", "griffe==2.4.1"]
 PEERS = ["accelerate==1.16.0", "lightning-fabric==2.6.6", "matplotlib"]
 # Each pytest worker takes one core.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+QUICK = "not slow and not xla and not ipex and not gpu"
 
 
 def environment(session, name, *requirements, torch=None, python=sys.executable):
@@ -79,7 +80,16 @@ def test(session):
     session.run(python, "-m", "ruff", "format", "--check")
     session.run(python, "-m", "mypy", "--cache-dir", ENVIRONMENTS / "mypy")
     session.run(python, "-m", "tools.check_repository")
-    pytest(session, python, "-m", "not slow and not xla and not ipex and not gpu")
+    pytest(session, python, "-m", QUICK)
+
+
+@nox.session
+def platform(session):
+    """What macOS and Windows run: the conformance suite on two ranks, and the quick tests."""
+    python = environment(session, "main", *PYTEST, *PARTNERS)
+    session.run(python, "-m", "halfstep", "check", "cpu-bf16", "--nproc", "2")
+    session.env["PYTHONUTF8"] = "1"  # The tests read files without naming an encoding.
+    pytest(session, python, "-m", QUICK)
 
 
 @nox.session
@@ -140,7 +150,7 @@ def compatibility(session, interpreter, torch):
     name = "main" if [torch] == TORCH["main"] else "newest"
     tools = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "torchao", "transformers"]
     python = environment(session, name, *tools, torch=[torch], python=interpreter)
-    pytest(session, python, "-m", "not slow and not xla and not ipex and not gpu")
+    pytest(session, python, "-m", QUICK)
 
 
 @nox.session

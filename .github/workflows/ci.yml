@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, slow, xla, ipex, transformer-engine, release]
+        target: [test, slow, xla, ipex, evidence, transformer-engine, release]
         python: ["3.11"]
         include:
           - { target: "compatibility(python3.10)", python: "3.10" }
@@ -29,6 +29,20 @@ jobs:
       - run: python tools/run.py "$TARGET"
         env:
           TARGET: ${{ matrix.target }}
+
+  platform:
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python tools/run.py platform
 
   api:
     if: github.event_name == 'pull_request'

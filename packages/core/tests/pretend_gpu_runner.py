@@ -27,7 +27,8 @@ import halfstep
 from halfstep._ranks.shipping import pickle_call
 
 needs_pretend_gpu = pytest.mark.skipif(
-    not pretend_gpu.SUPPORTED, reason="this torch cannot define a device in Python"
+    not pretend_gpu.SUPPORTED or os.name != "posix",
+    reason="needs a torch that can define a device in Python, and POSIX's pipes",
 )
 
 

@@ -189,7 +189,7 @@ def make_pipe(path):
     [
         Path.unlink,
         link_outside,
-        make_pipe,
+        *([make_pipe] if hasattr(os, "mkfifo") else []),
         lambda path: os.truncate(path, 0),
         lambda path: os.truncate(path, path.stat().st_size - 1),
         lambda path: os.truncate(path, 1 << 32),
