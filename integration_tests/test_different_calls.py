@@ -1,4 +1,4 @@
-"""Ranks that fall out of step under shard={"wrap": ["blocks.*", "heads.*"]} get an error that names their calls."""
+"""Ranks that fall out of step under shard=True get an error that names their calls."""
 
 import time
 
