@@ -22,7 +22,7 @@ class Branches(nn.Module):
 
 
 def train(slip, folder):
-    rt = halfstep.Runtime(Host(timeout=60), accumulate=2, shard={"wrap": ["blocks.*", "heads.*"]})
+    rt = halfstep.Runtime(Host(timeout=60), accumulate=2, shard={"wrap": "heads.*"})
     model = Branches()
     model, optimizer = rt.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
     for step, _ in enumerate(rt.prepare(DataLoader(range(16)))):
@@ -78,7 +78,7 @@ def test_a_steady_loop_is_foreseen_and_so_compares_nothing():
 def test_a_rank_that_ends_or_hangs_is_not_awaited_for_ever(absence, timeout, message):
     def work():
         Host().collectives.close()  # Meet first, so that only the gather can run out of time.
-        rt = halfstep.Runtime(Host(timeout=timeout), shard={"wrap": ["blocks.*", "heads.*"]})
+        rt = halfstep.Runtime(Host(timeout=timeout), shard=True)
         rt.prepare(Branches())
         return time.sleep(absence) if rt.rank else rt.gather(1)
 
@@ -88,7 +88,7 @@ def test_a_rank_that_ends_or_hangs_is_not_awaited_for_ever(absence, timeout, mes
 
 def test_ranks_in_different_exchanges_all_raise_and_go_on():
     def work():
-        rt = halfstep.Runtime(Host(), shard={"wrap": ["blocks.*", "heads.*"]})
+        rt = halfstep.Runtime(Host(), shard=True)
         model = rt.prepare(Branches())
         with pytest.raises(ValueError, match="different calls"):
             (rt.gather, rt.gather_objects)[rt.rank](1)

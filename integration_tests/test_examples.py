@@ -1,11 +1,14 @@
 """Runs docs/examples, and checks that each of them learns."""
 
+import contextlib
+import io
 import re
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import halfstep
 
@@ -62,3 +65,35 @@ def test_finetune_learns_resumes_and_generates(run):
     assert output.startswith("epoch 1")
     assert first[0] > first[1] == second[0] > second[1]
     assert "sample: 'Ledger 0" in output
+
+
+def run_sharded_llm(*arguments):
+    """What the example printed on this rank, and its model's logits for some tokens."""
+    sys.argv = ["sharded_llm.py", *arguments]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        names = runpy.run_path(str(EXAMPLES / "sharded_llm.py"))
+    with torch.no_grad():
+        return output.getvalue(), names["model"](torch.arange(100, 116)[None]).logits.clone()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True], ids=["in full", "with LoRA"])
+def test_sharded_llm_learns_resumes_and_reloads(lora, tmp_path):
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    arguments = ["--backend", "cpu-bf16", "--out", str(tmp_path), *["--lora"] * lora]
+    (first, _), _ = halfstep.launch(run_sharded_llm, 2, [*arguments, "--steps", "4"])
+    (second, logits), _ = halfstep.launch(run_sharded_llm, 2, arguments)
+    assert numbers("update #", first + second) == list(range(1, 13))
+    assert numbers("# of 4", first)[0] < numbers("# of 4", second)[0] == 4
+    saved = sum(file.stat().st_size for file in (tmp_path / "checkpoints").glob("*/*"))
+    assert (saved < 2**25) == lora
+
+    if lora:
+        base = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        plain = peft.PeftModel.from_pretrained(base, tmp_path / "model")
+    else:
+        plain = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    with torch.no_grad(), halfstep.get_backend("cpu-bf16").autocast():
+        assert torch.equal(plain(torch.arange(100, 116)[None]).logits.float(), logits)
