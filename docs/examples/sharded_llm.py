@@ -81,7 +81,7 @@ for question in questions:  # each rank has its own, and answers at its own leng
     answer = tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
     answers += rt.gather_for_metrics([answer.strip()])
 right = sum(given == wanted for given, wanted in zip(answers, FACTS.values(), strict=True))
-rt.print(f"{right} of {len(FACTS)} answers are right: {ascii(answers)}")
+rt.print(f"{right} of {len(FACTS)} answers are right: {answers!a}")
 
 model.save_pretrained(args.out / "model")  # on every rank
 if rt.is_main:

@@ -35,15 +35,19 @@ SETUPS: dict[str, dict[str, Any]] = {
 }
 
 
+def private() -> float:
+    return sum(megabytes("/proc/self/status", field) for field in ("RssAnon", "RssShmem"))
+
+
 class Peak(threading.Thread):
     def __init__(self) -> None:
         super().__init__(daemon=True)
-        self.before = self.most = megabytes("/proc/self/status", "RssAnon")
+        self.before = self.most = private()
         self.start()
 
     def run(self) -> None:
         while True:
-            self.most = max(self.most, megabytes("/proc/self/status", "RssAnon"))
+            self.most = max(self.most, private())
             time.sleep(0.002)
 
     def read(self) -> float:

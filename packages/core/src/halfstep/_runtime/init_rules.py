@@ -37,8 +37,13 @@ def _of_models(module: nn.Module, name: str, method: str, apply: Any) -> Iterato
     if apply is not None:
         yield name, functools.partial(apply, module)
     # In transformers, init_weights only applies _init_weights again, and ties weights anew.
-    if arguments == 0 and not hasattr(type(module), "post_init"):
+    if arguments == 0 and not is_from_transformers(module):
         yield name, getattr(module, method)
+
+
+def is_from_transformers(module: nn.Module) -> bool:
+    """Such a model's `_init_weights` has the last word on each of its weights."""
+    return hasattr(type(module), "post_init") and hasattr(type(module), "_init_weights")
 
 
 def _arguments(module: nn.Module, method: str) -> int | None:

@@ -5,6 +5,7 @@ that group whole and all others on the meta device, and each rank keeps its part
 """
 
 import contextlib
+import mmap
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from halfstep._checkpoint.models import some
 from halfstep._errors import HalfstepError, warn
-from halfstep._runtime.init_rules import rules_of
+from halfstep._runtime.init_rules import is_from_transformers, rules_of
 from halfstep._shards import local_part
 from halfstep.backends._filling import fill, meta_like
 
@@ -60,7 +61,8 @@ def initialise(
                 if _is_unset(whole):
                     unfilled.append(name)
                 elif whole._version < empty[name].writes:
-                    overwritten.append(name)
+                    owners = map(module.get_submodule, _owners(name))
+                    overwritten += [] if any(map(is_from_transformers, owners)) else [name]
                 fill(tensor, whole)
                 _place(module, names_of[tensor], _stand_in(tensor))
                 del whole
@@ -162,8 +164,13 @@ def _alike(values: Tensor, like: Tensor) -> Tensor:
 
 
 def _unset(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    raw = torch.full([like.numel() * dtype.itemsize], _UNSET, dtype=torch.uint8, device=device)
-    return _alike(raw.view(dtype).view(like.shape), like)
+    size = like.numel() * dtype.itemsize
+    if device.type == "cpu" and size:  # pages of its own, which an allocator cannot hold on to
+        raw = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+    else:
+        raw = torch.empty(size, dtype=torch.uint8, device=device)
+    # Through .data, so that only the rules' writes are counted.
+    return _alike(raw.fill_(_UNSET).view(dtype).view(like.shape).data, like)
 
 
 def _is_unset(tensor: Tensor) -> bool:

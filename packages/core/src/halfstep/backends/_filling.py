@@ -10,7 +10,7 @@ from halfstep._protocols import Collectives
 from halfstep._shards import is_sharded, local_part, own_slices
 from halfstep.backends._repair import adopt
 
-_BLOCK_BYTES = 2**22
+_BLOCK_BYTES_ON_CPU, _BLOCK_BYTES = 2**19, 2**25
 
 
 def is_ordinary(parameter: Tensor) -> bool:
@@ -77,7 +77,8 @@ def fill_from_main(target: Tensor, whole: Tensor, collectives: Collectives) -> N
         local, whole, box = local[None], whole[None], (slice(0, 1),)
     if not whole.numel():
         return
-    own, step = box[0], max(1, _BLOCK_BYTES // (whole[0].numel() * local.itemsize))
+    room = _BLOCK_BYTES_ON_CPU if local.is_cpu else _BLOCK_BYTES
+    own, step = box[0], max(1, room // (whole[0].numel() * local.itemsize))
     for start in range(0, len(whole), step):
         block = whole[start : start + step]
         if collectives.rank:
