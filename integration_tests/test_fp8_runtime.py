@@ -132,3 +132,14 @@ def test_inductor_compiles_the_emulation(recipe):
     model, optimizer = rt.prepare(model, torch.optim.SGD(model.parameters(), lr=1))
     train(rt, model, optimizer, window)
     assert 0.015 < error(flat(model) - flat(mlp(32)), fp32_update(mlp(32), window)) < 0.12
+
+
+def test_an_empty_model_converts_and_takes_its_weights(make, tmp_path):
+    rt, [batch] = halfstep.Runtime(make()), batches(20)
+    rt.export(source := rt.prepare(mlp(32)), tmp_path / "model.safetensors")
+    with halfstep.empty_weights():
+        empty = mlp(32)
+    rt.load_weights(model := rt.prepare(empty), tmp_path / "model.safetensors")
+    assert rt.backend.report(model).converted == ["0", "2"]
+    with torch.no_grad():
+        assert_same(model(batch), source(batch))

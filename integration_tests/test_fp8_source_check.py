@@ -27,3 +27,12 @@ def test_a_change_in_the_library_is_found(tmp_path, old, new, failure):
             wheel.writestr(path.relative_to(tool.STAND_IN).as_posix(), text)
     failures = [name for name, passed in tool.check(tmp_path / "library.whl").items() if not passed]
     assert any(name.endswith(failure) for name in failures) if failure else not failures
+
+
+@pytest.mark.parametrize(("flag", "passes"), [("_is_fsdp2", True), ("_sharded", False)])
+def test_a_private_flag_must_be_the_one_that_the_library_reads(tmp_path, flag, passes):
+    with zipfile.ZipFile(tmp_path / "library.whl", "w") as wheel:
+        text = f"class Linear:\n    def is_fsdp2(self): return self.{flag}"
+        wheel.writestr("transformer_engine/__init__.py", "")
+        wheel.writestr("transformer_engine/pytorch/__init__.py", text)
+    assert tool.check(tmp_path / "library.whl")["the flag _is_fsdp2"] is passes

@@ -119,7 +119,11 @@ def check_engine(source: Source, text: str) -> Iterator[Check]:
     for node in ast.walk(tree):
         used = node.func if isinstance(node, ast.Call) else node
         root, dot, rest = ast.unparse(used).partition(".")
-        if isinstance(used, (ast.Name, ast.Attribute)) and root in roots:
+        if isinstance(getattr(node, "ctx", None), ast.Store) and root == "kernel" and rest:
+            # A private flag behind a property. A release without the property has no use for it.
+            if reader := source.find(f"{roots[root]}.{rest.lstrip('_')}"):
+                yield f"the flag {rest}", rest in ast.unparse(reader[1])
+        elif isinstance(used, (ast.Name, ast.Attribute)) and root in roots:
             name = roots[root] + dot + rest
             found = source.find(name)
             yield name, found is not None

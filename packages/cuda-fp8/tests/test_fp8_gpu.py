@@ -19,6 +19,7 @@ from fp8_helpers import (
     mlp,
     run,
 )
+from loops import weights
 from torch import nn
 
 import halfstep
@@ -129,3 +130,22 @@ def test_only_a_training_forward_moves_delayed_scales():
         with backend.autocast(), torch.set_grad_enabled(training):
             model(inputs)
         assert (backend.state_dict()["fp8_scales"]["0.0"]["forward_scale"][0] != 1) == training
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+@pytest.mark.parametrize("recipe", ["tensorwise", "current"])
+def test_sharded_updates_match_unsharded_ones(recipe):
+    def work():
+        backend, updates = make(), []
+        for shard in True, False:
+            rt, model = halfstep.Runtime(backend, shard=shard), mlp(depth=6)
+            model, optimizer = rt.prepare(model, torch.optim.SGD(model.parameters(), 1.0))
+            start = weights(model)
+            for batch in torch.randn(3, 2, 32, 128):
+                rt.backward(model(batch[rt.rank].to(rt.device)).square().mean())
+                optimizer.step(), optimizer.zero_grad()
+            updates.append(weights(model) - start)
+        return error(*updates)
+
+    make = maker(recipe)
+    assert max(halfstep.launch(work, 2)) < 0.01

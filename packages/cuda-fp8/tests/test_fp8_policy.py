@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import halfstep
+from halfstep_cuda_fp8 import CudaFp8Backend
 
 
 @pytest.fixture(params=["tensorwise", "current"])
@@ -184,3 +185,11 @@ def test_names_cannot_drive_the_terminal(make):
 def test_a_wrong_option_is_named(make, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         make(**options)
+
+
+def test_a_subclass_with_its_own_place_still_converts():
+    class Own(CudaFp8Backend):
+        def place(self, module, keep_fp32=()):
+            return super().place(module, keep_fp32)
+
+    assert report_of(Own(emulate=True, device="cpu", min_features=0), mlp(16, 3)).converted == ["2"]

@@ -3,6 +3,7 @@
 import functools
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib import metadata
@@ -13,8 +14,9 @@ from torch import nn
 
 import halfstep
 from halfstep import BackendNotFoundError, BackendUnavailableError, HalfstepError
+from halfstep.backends import Reducer
 from halfstep_cuda import CudaBackend
-from halfstep_cuda_fp8 import _layers
+from halfstep_cuda_fp8 import _layers, _shards
 from halfstep_cuda_fp8._engine_choice import load_engine
 from halfstep_cuda_fp8._engines import TORCHAO, TRANSFORMER_ENGINE
 from halfstep_cuda_fp8._models import PlacedModels
@@ -32,8 +34,9 @@ class CudaFp8Backend(CudaBackend):
     `engine` is "auto", "transformer-engine" or "torchao". `recipe` is "current", "delayed",
     "block", "mxfp8" or "nvfp4" on the first, and "tensorwise" or "rowwise" on the second. `emulate`
     computes fp8's numerics without its instructions, on the CPU if there is no GPU. `fallback`
-    trains in 16 bits on a card that cannot run the recipe. The options from `min_features` on
-    choose the layers, and those from `fp8_format` on go to Transformer Engine.
+    trains in 16 bits on a card that cannot run the recipe. `gather_fp8` lets a sharded model's
+    weights travel in fp8. The options from `min_features` on choose the layers, and those from
+    `fp8_format` on go to Transformer Engine.
     """
 
     name = "cuda-fp8"
@@ -49,6 +52,7 @@ class CudaFp8Backend(CudaBackend):
         recipe: str | None = None,
         emulate: bool = False,
         fallback: bool = False,
+        gather_fp8: bool = True,
         min_features: int | None = None,
         keep_first_last: bool = True,
         include: Selector | None = None,
@@ -70,9 +74,13 @@ class CudaFp8Backend(CudaBackend):
             "convert_layernorm": convert_layernorm,
         }
         _check_switches(
-            emulate=emulate, fallback=fallback, require_conversion=require_conversion, **switches
+            emulate=emulate,
+            fallback=fallback,
+            gather_fp8=gather_fp8,
+            require_conversion=require_conversion,
+            **switches,
         )
-        self._emulate, self._fallback = emulate, fallback
+        self._emulate, self._fallback, self._gather_fp8 = emulate, fallback, gather_fp8
         self._require_conversion = require_conversion
         self._policy = Policy(
             min_features=min_features, include=include, exclude=exclude, **switches
@@ -92,6 +100,7 @@ class CudaFp8Backend(CudaBackend):
         self._models = PlacedModels()
         self._fell_back: str | None = None
         self._judged_speed = False
+        self._tensor_ranks = 1
         self._cpu_backend: halfstep.Backend | None = None
         super().__init__(precision, **options)
         if emulate and self.device.type == "cpu":
@@ -170,11 +179,15 @@ class CudaFp8Backend(CudaBackend):
         return _nested(outer, self._engine.during_backward())
 
     def place(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> nn.Module:
-        self.convert(module, keep_fp32)
+        self._convert(module, keep_fp32)
         return super().place(module, keep_fp32)
 
     def convert(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> None:
-        report = self._policy.decide(module, self._engine, keep_fp32)
+        self._convert(module, keep_fp32)
+
+    def _convert(self, module: nn.Module, keep_fp32: Collection[str]) -> None:
+        """Apart from `convert`, which a subclass loses if it overrides `place` alone."""
+        report = self._policy.decide(module, self._engine, keep_fp32, self._tensor_ranks)
         if self._fell_back:
             report = Report(dict.fromkeys(report.layers, f"fell back to {self.precision}"))
         elif self._require_conversion:
@@ -184,8 +197,43 @@ class CudaFp8Backend(CudaBackend):
                 _layers.convert(module.get_submodule(name), self._engine)
             else:
                 _layers.restore(module.get_submodule(name))
-        self._models.record(module, report)
+        self._models.record(module, report, keep_fp32)
         logger.info("Converted %d of %d layers.", len(report.converted), len(report.layers))
+
+    def distribute(
+        self, module: nn.Module, shard: Any = False, keep_fp32: Collection[str] = ()
+    ) -> Reducer:
+        cuts = shard.get("tensor", 1) if isinstance(shard, Mapping) and not self._fell_back else 1
+        try:
+            if cuts > 1 and self.engine != TORCHAO:
+                raise ValueError(
+                    "Transformer Engine's layers cannot take torch's tensor parallelism. Pass "
+                    "engine='torchao', or leave 'tensor' out of shard."
+                )
+            if cuts != self._tensor_ranks:  # `convert` came first, and could not know.
+                self._tensor_ranks = cuts
+                self._convert(module, keep_fp32)
+        except (ValueError, HalfstepError):
+            self.restore(module)
+            raise
+        reducer = super().distribute(module, shard, keep_fp32)
+        self._models.note_reducer(module, reducer)
+        return reducer
+
+    def after_sharding(self, module: nn.Module, shards: int) -> None:
+        _shards.gather_plainly(module)
+        uses = Counter(p for layer in module.modules() for p in layer.parameters(recurse=False))
+        for layer in module.modules():
+            weight = layer._parameters.get("weight")
+            if (
+                isinstance(layer, _layers.Converted)
+                and weight is not None
+                and _shards.is_sharded(weight)
+            ):
+                layer._engine.note_sharding(layer._kernel)
+                # A tied weight has another reader, such as an embedding, that needs it whole.
+                if self._gather_fp8 and shards > 1 and uses[weight] == 1:
+                    layer._engine.gather_in_fp8(weight)
 
     def report(self, model: nn.Module) -> Report:
         """Which layers of a placed or prepared model were converted, and why the rest were kept."""
@@ -201,8 +249,13 @@ class CudaFp8Backend(CudaBackend):
                     f"The layer {name!r} has since become a {type(layer).__name__}, so it cannot "
                     "be restored. Load the model's state dict into a plain model instead."
                 )
+        wrap_anew = None
+        if any(map(_shards.has_own_gather, model.parameters())):
+            wrap_anew = self._models.rewrapper(model)
         for layer in layers.values():
             _layers.restore(layer)
+        if wrap_anew:
+            wrap_anew()
         return model
 
     def compile(self, module: nn.Module, **options: Any) -> Callable[..., Any]:

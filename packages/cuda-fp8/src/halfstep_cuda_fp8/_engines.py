@@ -45,6 +45,12 @@ class Engine(ABC):
     def linear(self, kernel: nn.Module, rows: Tensor) -> Tensor:
         """Apply a Linear's kernel to an aligned 16-bit matrix."""
 
+    def note_sharding(self, kernel: nn.Module) -> None:  # noqa: B027
+        """Tell the kernel that FSDP2 gathers its parameters."""
+
+    def gather_in_fp8(self, weight: Tensor) -> None:  # noqa: B027
+        """Have FSDP2 send this sharded weight in fp8, if the recipe can."""
+
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from halfstep import HalfstepError
 from halfstep_cuda_fp8._engines import Engine
+from halfstep_cuda_fp8._shards import is_sharded
 
 
 class Converted(nn.Module):
@@ -27,6 +28,8 @@ class Converted(nn.Module):
         # One dict for both, so that the kernel sees whatever replaces a parameter later.
         kernel._parameters = self._parameters
         vars(self).update(_engine=engine, _kernel=kernel)
+        if is_sharded(self.weight):
+            engine.note_sharding(kernel)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, engine={self._engine.name}, recipe={self._engine.recipe}"

@@ -1,35 +1,61 @@
 """The models that one backend has placed, with their reports and fp8 scales."""
 
+import dataclasses
+import functools
 import logging
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from halfstep import HalfstepError
 from halfstep_cuda_fp8 import _layers
 from halfstep_cuda_fp8._policy import Report, pays
 
 logger = logging.getLogger("halfstep")
 
 
+@dataclasses.dataclass
+class _Entry:
+    number: int
+    report: Report
+    keep_fp32: Collection[str]
+    reducer: Callable[[], Any] = lambda: None
+    """A weak reference, since the reducer holds the model."""
+
+
 class PlacedModels:
     """Numbers the models in the order of placing. It keeps none alive, and its copies are empty."""
 
     def __init__(self) -> None:
-        self._entries: weakref.WeakKeyDictionary[nn.Module, tuple[int, Report]]
+        self._entries: weakref.WeakKeyDictionary[nn.Module, _Entry]
         self._entries = weakref.WeakKeyDictionary()
         self._count = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def record(self, model: nn.Module, report: Report) -> None:
-        if model in self._entries:
-            self._entries[model] = self._entries[model][0], report
+    def record(self, model: nn.Module, report: Report, keep_fp32: Collection[str]) -> None:
+        if entry := self._entries.get(model):
+            entry.report, entry.keep_fp32 = report, keep_fp32
         else:
-            self._entries[model] = self._count, report
+            self._entries[model] = _Entry(self._count, report, keep_fp32)
             self._count += 1
+
+    def note_reducer(self, model: nn.Module, reducer: object) -> None:
+        if entry := self._entries.get(model):
+            entry.reducer = weakref.ref(reducer)
+
+    def rewrapper(self, model: nn.Module) -> Callable[[], None]:
+        """FSDP2 fixes for good what it gathers, so a change there means wrapping the model anew."""
+        entry = None if (placed := self.find(model)) is None else self._entries[placed]
+        if entry is None or (reducer := entry.reducer()) is None:
+            raise HalfstepError(
+                "This model gathers its weights in fp8, and can be restored only while it is "
+                "prepared. Restore it before you copy or release it, or pass gather_fp8=False."
+            )
+        return functools.partial(reducer.refresh, entry.keep_fp32)
 
     def find(self, model: nn.Module) -> nn.Module | None:
         """The placed model that this is, or was prepared from: the two share their children."""
@@ -41,7 +67,7 @@ class PlacedModels:
                 f"This backend has not placed that {type(model).__name__}. "
                 "Pass it to rt.prepare or backend.place first."
             )
-        layers = self._entries[placed][1].layers
+        layers = self._entries[placed].report.layers
         live = {name for name, m in placed.named_modules() if isinstance(m, _layers.Converted)}
         gone = [name for name, reason in layers.items() if reason is None and name not in live]
         return Report({**layers, **dict.fromkeys(gone, "it was restored")})
@@ -77,7 +103,7 @@ class PlacedModels:
             )
 
     def _converted(self) -> Iterator[tuple[str, _layers.Converted]]:
-        for model, (number, _) in list(self._entries.items()):
+        for model, entry in list(self._entries.items()):
             for name, layer in model.named_modules():
                 if isinstance(layer, _layers.Converted):
-                    yield f"{number}.{name}", layer
+                    yield f"{entry.number}.{name}", layer

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from halfstep_cuda_fp8._engines import Engine
-from halfstep_cuda_fp8._layers import plain_type
+from halfstep_cuda_fp8._layers import Converted, plain_type
+from halfstep_cuda_fp8._shards import is_sharded, local_part
 
 logger = logging.getLogger("halfstep")
 
@@ -65,8 +66,14 @@ class Policy:
         self.convert_linear = convert_linear
         self._convert_layernorm = convert_layernorm
 
-    def decide(self, model: nn.Module, engine: Engine, keep_fp32: Collection[str]) -> Report:
-        """Judge every module that is a Linear, a LayerNorm or has parameters of its own."""
+    def decide(
+        self, model: nn.Module, engine: Engine, keep_fp32: Collection[str], cuts: int
+    ) -> Report:
+        """Judge every module that is a Linear, a LayerNorm or has parameters of its own.
+
+        Tensor parallelism may cut either width of a Linear into `cuts` parts.
+        """
+        multiple = engine.alignment * cuts
         self._log_idle_patterns(model)
         aliases: dict[nn.Module, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
@@ -75,7 +82,7 @@ class Policy:
         linears = [layer for layer in aliases if isinstance(layer, nn.Linear)]
 
         def reason_to_keep(layer: nn.Module, names: list[str]) -> str | None:
-            reason = _obstacle(layer, engine) or self._unwanted(layer, names, keep_fp32)
+            reason = _obstacle(layer, engine, multiple) or self._unwanted(layer, names, keep_fp32)
             if reason or not isinstance(layer, nn.Linear):
                 return reason
             if engine.has_scales and len(names) > 1:
@@ -137,9 +144,11 @@ def summarize(report: Report) -> str:
     )
 
 
-def _obstacle(layer: nn.Module, engine: Engine) -> str | None:
+def _obstacle(layer: nn.Module, engine: Engine, multiple: int) -> str | None:
     """Why a kernel could not stand in for the layer, whatever the user wishes."""
     kind = plain_type(layer)
+    if isinstance(layer, Converted) and hasattr(layer, "unshard"):  # FSDP2 has wrapped it since.
+        kind = nn.Linear if isinstance(layer, nn.Linear) else nn.LayerNorm
     if not isinstance(layer, (nn.Linear, nn.LayerNorm)):
         return f"{kind.__name__} has no fp8 form"
     if kind not in (nn.Linear, nn.LayerNorm):
@@ -153,13 +162,14 @@ def _obstacle(layer: nn.Module, engine: Engine) -> str | None:
             return f"{engine.name}'s LayerNorm always has a weight and a bias"
     if layer._parameters.keys() != {"weight", "bias"}:
         return "its parameters are not just a weight and a bias"
-    if type(layer.weight) is not nn.Parameter:
-        return f"its weight is a {type(layer.weight).__name__}"
+    held = type(local_part(layer.weight))
+    if held is not (torch.Tensor if is_sharded(layer.weight) else nn.Parameter):
+        return f"its weight is a {held.__name__}"
     if layer.weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"its weight is {layer.weight.dtype}"
     widths = layer.weight.shape
-    if isinstance(layer, nn.Linear) and any(n == 0 or n % engine.alignment for n in widths):
-        return f"{_shape(layer)} is not in multiples of {engine.alignment}"
+    if isinstance(layer, nn.Linear) and any(n == 0 or n % multiple for n in widths):
+        return f"{_shape(layer)} is not in multiples of {multiple}"
     return None
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
+from halfstep_cuda_fp8 import _gather
 from halfstep_cuda_fp8._engines import TORCHAO, Engine
 
 
@@ -39,6 +40,11 @@ class TorchaoEngine(Engine):
         # Autocast has done its part, and would only round an emulated matmul's operands again.
         with torch.autocast(rows.device.type, enabled=False):
             return kernel(rows)
+
+    def gather_in_fp8(self, weight: Tensor) -> None:
+        # Row-wise scales run along the other dimension in backward, so it needs the wide weight.
+        if self.recipe == "tensorwise":
+            _gather.gather_in_fp8(weight)
 
     def compile_options(self, options: dict[str, Any]) -> dict[str, Any]:
         """If Inductor drops casts to bf16, row-wise training with RMSNorm ends in NaN."""

@@ -86,6 +86,11 @@ class TransformerEngine(Engine):
         with self.autocast():
             return kernel(rows)
 
+    def note_sharding(self, kernel: Any) -> None:
+        # It looks for itself among FSDP2's children, and otherwise keeps each gathered weight in
+        # fp8 until backward. Releases that have no such check ignore this.
+        kernel._is_fsdp2 = True
+
     def autocast(self) -> AbstractContextManager[Any]:
         region = te.autocast(enabled=True, recipe=self._settings, amax_reduction_group=self._group)
         return self._moving_scales_if_used(region) if self.has_scales else region

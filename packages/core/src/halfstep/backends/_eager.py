@@ -126,10 +126,14 @@ class EagerBackend:
             layout = options.layout(self.collectives.world_size)
             ranks = Ranks(self.collectives, self.device, layout, self._timeout)
             sharding = sharding_of(module, ranks, AUTOCAST_DTYPES[self.precision], options)
+            sharding.after_sharding = self.after_sharding
             return ShardReducer(sharding, keep_fp32)
         from halfstep.backends._ddp import DdpReducer
 
         return DdpReducer(module, self.collectives, self.device, self._ddp_options, self._timeout)
+
+    def after_sharding(self, module: nn.Module, shards: int) -> None:
+        """Runs whenever FSDP2 has cut a model or its copy into `shards`, before any gather."""
 
     def tune(self, module: nn.Module, optimizer: Optimizer) -> None:
         pass

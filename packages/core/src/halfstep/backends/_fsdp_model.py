@@ -27,6 +27,7 @@ class Sharding:
     """How one model is sharded. Its units refer to this, so that a copy of it needs no job."""
 
     calls: CheckedCalls
+    after_sharding: Callable[[nn.Module, int], None]
 
     def __init__(
         self, module: Any, ranks: Ranks, dtype: torch.dtype, options: ShardOptions
@@ -174,6 +175,8 @@ class Sharding:
     def _take_up_units(self) -> None:
         module, ranks = self.module, self.ranks
         _filling.allocate(module, ranks.device)
+        if not self._is_adopted:
+            self.after_sharding(module, ranks.layout.shard)
         module.__class__ = _with_our_methods(type(module))
         self.units = _units_in(module)
         for unit in self.units:

@@ -22,6 +22,7 @@ class Traces:
         ]
 
     def finish(self) -> None:
+        self._classes = {m: was for m, was in self._classes.items() if type(m) is not was}
         self._tables = [(table, set(table) - before) for table, before in self._tables]
 
     @contextmanager

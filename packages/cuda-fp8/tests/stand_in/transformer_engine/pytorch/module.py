@@ -78,15 +78,12 @@ class _Matmul(torch.autograd.Function):
 
 
 class _Module(nn.Module):
+    _is_fsdp2 = False  # Unless told, the library looks for itself among FSDP2's children.
+
     def __init__(self):
         super().__init__()
         if not torch.cuda.is_available():
             raise RuntimeError("TransformerEngine needs CUDA.")
-
-    @property
-    def is_fsdp2(self):
-        """Unless told, the library looks for itself among the children of FSDP2's modules."""
-        return getattr(self, "_is_fsdp2", False)
 
     def get_extra_state(self):
         return torch.tensor(list(pickle.dumps("recipe and scales")), dtype=torch.uint8)
@@ -167,7 +164,7 @@ class Linear(_Module):
                 meta = self._stash.popleft()
         first = _state.first and (rows.requires_grad or self.weight.requires_grad)
         _state.first = _state.first and not first
-        out = _Matmul.apply(rows, self.weight, meta, recipe, first, self.is_fsdp2)
+        out = _Matmul.apply(rows, self.weight, meta, recipe, first, self._is_fsdp2)
         return (out if bias is None else out + bias).reshape(*inp.shape[:-1], out.shape[-1])
 
 
