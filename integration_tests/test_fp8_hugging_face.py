@@ -76,6 +76,6 @@ def test_distilbert_in_fp8_tracks_its_bf16_loss():
 
     bf16 = losses(backend="cpu-bf16")
     for recipe in "tensorwise", "rowwise":
-        fp8 = losses(**EMULATED, recipe=recipe)
+        fp8 = losses(**EMULATED, recipe=recipe, min_features=512)
         assert fp8[-1] < 0.7 * fp8[0]
         assert 0 < (fp8 - bf16).abs().max() < 0.03
