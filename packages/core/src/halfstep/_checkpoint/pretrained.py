@@ -42,15 +42,15 @@ def save_pretrained(
 ) -> Any:
     """The model's own, which also takes a `dtype`. On a sharded model, every rank calls it."""
     sharded = any(map(is_sharded, model.parameters()))
+    own = transformers_names.with_own_classes(model) if sharded else model
     if not (transformers_names.is_transformers_model(model) or peft_names.has_adapters(model)):
         if sharded and "state_dict" not in options:
             raise CheckpointError(
                 f"The save_pretrained of {type(model).__name__} would meet shards. Call "
                 "rt.export(model, path) on every rank."
             )
-        return model.save_pretrained(save_directory, *args, **options)
+        return own.save_pretrained(save_directory, *args, **options)
     dtype = export.parse_dtype(options.pop("dtype", None))
-    own = transformers_names.with_own_classes(model) if sharded else model
     if unusual := _what_cannot_stream(own, args, options):
         # PEFT gathers an adapter by itself.
         if dtype or (sharded and "state_dict" not in options and peft_names.base_of(own) is own):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from halfstep._checkpoint import bounds, generators, models, optimizers, settings
 from halfstep._checkpoint.archive import Archive, Snapshot
+from halfstep._checkpoint.files import damaged
 from halfstep._checkpoint.frozen import Place
 from halfstep._checkpoint.job import Job
 from halfstep._checkpoint.placement import place_like, read_like
@@ -18,6 +19,7 @@ from halfstep._checkpoint.tensor_files import Stored
 from halfstep._checkpoint.undo import Undo
 from halfstep._checkpoint.values import require_list, resolve
 from halfstep._loop import saving as loop_saving
+from halfstep._shards import is_sharded
 from halfstep._step import saving as engine_saving
 from halfstep._tree import map_tensors
 
@@ -34,6 +36,7 @@ def _capture(
     shared: dict[str, Any] = {
         "backend": backend.name,
         "precision": str(backend.precision),
+        "tensor_parallel": job.loop.engine.layout.tensor,
         "models": [
             {k: v for k, v in models.capture(model).items() if (index, k) not in left_out}
             for index, model in enumerate(job.models)
@@ -90,13 +93,28 @@ def describe(job: Job) -> dict[str, Any]:
     }
 
 
-class _SavedEngine:
+class _SavedStreams:
+    """The ranks' own states, by the stream of data that they read."""
+
     def __init__(self, job: Job, archive: Archive) -> None:
-        self._archive, self.world_size = archive, archive.world_size
+        self._archive, self._peers = archive, archive.shared().get("tensor_parallel", 1)
+        if type(self._peers) is not int or self._peers < 1 or archive.world_size % self._peers:
+            raise damaged(archive.folder, "its tensor parallelism does not divide its world size")
+        self.count = archive.world_size // self._peers
+        alike = self._peers == job.loop.engine.layout.tensor
+        self._peer = job.backend.collectives.rank % self._peers if alike else 0
+
+    def local(self, stream: int) -> dict[str, Any]:
+        return self._archive.local(stream * self._peers + self._peer)
+
+
+class _SavedEngine:
+    def __init__(self, job: Job, saved: _SavedStreams) -> None:
+        self._saved, self.streams = saved, saved.count
         self._parameters = [window.parameters() for window in job.loop.engine.windows]
 
-    def state(self, rank: int) -> Any:
-        state = self._archive.local(rank)["engine"]
+    def state(self, stream: int) -> Any:
+        state = self._saved.local(stream)["engine"]
         bounds.check_engine(state, self._parameters)
         return state
 
@@ -106,7 +124,8 @@ class _SavedEngine:
     def place(self, gradient: Any, parameter: Tensor) -> Tensor:
         if isinstance(gradient, Stored):
             return read_like(gradient, parameter, parameter.device).to(parameter.dtype)
-        return place_like(gradient, parameter).to(parameter.dtype)
+        placed = gradient if is_sharded(gradient) else place_like(gradient, parameter)
+        return placed.to(parameter.dtype)
 
 
 class Restoration:
@@ -114,10 +133,10 @@ class Restoration:
 
     def __init__(self, job: Job, archive: Archive) -> None:
         self.job, self.archive = job, archive
-        self.ranks = job.backend.collectives
-        self.same_ranks = archive.world_size == self.ranks.world_size
-        self.shared = archive.shared()
-        self.local = archive.local(self.ranks.rank if self.same_ranks else 0)
+        self.shared, self._saved = archive.shared(), _SavedStreams(job, archive)
+        self._streams = job.loop.engine.streams
+        self._same_streams = self._saved.count == self._streams.world_size
+        self.local = self._saved.local(self._streams.rank if self._same_streams else 0)
         self.notes: list[str] = []
 
     @functools.cached_property
@@ -251,7 +270,7 @@ class Restoration:
         target.load_state_dict(resolve(saved, read, live))
 
     def _restore_step(self, undo: Undo) -> None:
-        loop, archive = self.job.loop, self.archive
+        loop, engine = self.job.loop, _SavedEngine(self.job, self._saved)
         scaler, saved = loop.engine.scaler, self.shared["scaler"]
         bounds.check(saved, "The loss scale")
         if saved and scaler.is_enabled():
@@ -261,10 +280,10 @@ class Restoration:
         elif scaler.is_enabled():
             self.notes.append("it has no loss scale, so that starts afresh")
         undo.by(loop_saving.way_back(loop))
-        self.notes += loop_saving.restore(loop, self.local["loop"], _SavedEngine(self.job, archive))
+        self.notes += loop_saving.restore(loop, self.local["loop"], engine)
 
     def _restore_generators(self, seeded_like_main: bool) -> None:
-        backend, source = self.job.backend, self.ranks.rank
+        backend, source = self.job.backend, self._streams.rank
         there = self.shared["backend"], self.shared["precision"]
         here = backend.name, str(backend.precision)
         # fp8 scales mean nothing at another precision, and only the backend knows its own keys.
@@ -273,17 +292,19 @@ class Restoration:
             note = f"it was saved on {' at '.join(there)}, and resumes on {' at '.join(here)}"
             lost = [] if same_device else self.local["device"].keys()
             self.notes.append(note + f", without the device's {models.some(lost)}" * bool(lost))
-        if not self.same_ranks:
+        if not self._same_streams:
+            counts = self._saved.count, self._streams.world_size
+            plain = counts == (self.archive.world_size, backend.collectives.world_size)
             self.notes.append(
-                f"the world size was {self.archive.world_size} and is {self.ranks.world_size}, so "
+                f"the {'' if plain else 'data '}world size was {counts[0]} and is {counts[1]}, so "
                 "random numbers will differ, and buffers, registered state and extra are rank 0's"
             )
             # Ranks that were seeded alike stay alike, and others must not become so.
             if seeded_like_main:
                 source = 0
-            elif source >= self.archive.world_size:
+            elif source >= self._saved.count:
                 return
-        saved = self.archive.local(source)
+        saved = self._saved.local(source)
         bounds.check([saved["device"], saved["random"]], "The state of the generators")
         if same_device:
             backend.load_state_dict(resolve(saved["device"]))

@@ -37,9 +37,8 @@ def capture(loop: LoopAdapter) -> dict[str, Any]:
 
 
 def restore(loop: LoopAdapter, own_state: Mapping[str, Any], saved: Saved) -> list[str]:
-    """`own_state` is this rank's, or at another world size rank 0's. Returns what was lost."""
-    ranks, steppers = loop.engine.backend.collectives, loop.steppers
-    same_ranks = saved.world_size == ranks.world_size
+    """`own_state` is this stream's, or the first if their number changed. Returns what was lost."""
+    steppers, same_streams = loop.steppers, saved.streams == loop.engine.streams.world_size
     state = saved.read(own_state, loop.engine.backend.device)
     # What the run set on its way holds, unless this job was made with another value.
     set_on_its_way = state["accumulate"] != state["first_accumulate"]
@@ -58,7 +57,7 @@ def restore(loop: LoopAdapter, own_state: Mapping[str, Any], saved: Saved) -> li
     for stepper, own in zip(steppers, state["optimizers"], strict=False):
         if not stepper.window.current.micro_batches:
             own = own | {"backwards": 0}
-        if own["weight"] is not None and not same_ranks:
+        if own["weight"] is not None and not same_streams:
             own = own | {"weight": stepper.window.current.weight}
         stepper.load_state_dict(own)
         stepper.clips = list(map(clip_from, own["clips"]))

@@ -1,7 +1,8 @@
-"""Deals saved windows out anew, for another world size, sharding, window size or precision.
+"""Deals saved windows out anew, for another layout of ranks, sharding, window size or precision.
 
 A rank holds `scale / (unit * size)` times its weighted sum of gradients. Only the sums over the
-ranks reach the update, so each new rank can take an equal part of them.
+ranks reach the update, so each new rank can take an equal part of them. The ranks of one
+tensor-parallel group count as one.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,19 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep._protocols import optional
 from halfstep._step.engine import Engine
 from halfstep._step.window import NOTHING, Tally
 
 State = Mapping[str, Any]
-Read = Callable[[Any], Any]
+Read = Callable[..., Any]
 
 
 def deal(
-    engine: Engine, ranks: Sequence[State], read: Read, ends_micro_batches: bool, notes: list[str]
+    engine: Engine,
+    ranks: Sequence[State],
+    read: Read,
+    place: Callable[[Any, Tensor], Tensor],
+    ends_micro_batches: bool,
+    notes: list[str],
 ) -> dict[str, Any]:
     """What this rank would have saved, from what all the ranks of another job did."""
     size, weighted = engine.settings.size, engine.settings.weighted
-    world_size = engine.backend.collectives.world_size
+    world_size = engine.streams.world_size
     by_window = [[rank["windows"][at] for rank in ranks] for at in range(len(engine.windows))]
     totals = [[_total(saved, key, read) for key in ("ended", "current")] for saved in by_window]
     wholes = [ended.plus(current) for ended, current in totals]
@@ -40,11 +47,16 @@ def deal(
         dealt["reached"] = any(each["reached"] for each in saved)
         if ends_micro_batches:
             ended, current, dealt["reached"] = whole, NOTHING, False
+        stays_sharded = any(optional(each, "always_reduces") for each in window.reducers)
         unused = set.intersection(*(set(each["placeholders"]) for each in saved))
         for layer in ("gradients", "set_aside")[: 1 + (dealt["set_aside"] is not None)]:
             dealt[layer] = []
             for at, parameter in enumerate(window.parameters()):
                 parts = [each[layer][at][at in unused :] for each in saved]
+                if parameter in window.hidden and stays_sharded:
+                    shard = _sum(parts, factors, lambda saved, p=parameter: place(saved, p))
+                    dealt[layer].append([shard, None])
+                    continue
                 total = _sum(parts, factors, read)
                 dealt[layer].append([None, total] if parameter in window.hidden else [total])
         if count := ended.micro_batches:

@@ -17,9 +17,10 @@ from halfstep._step.window import Held, Phase, Tally, Unscaled, Window
 class Saved(Protocol):
     """What some job's ranks captured. Its tensors stay on the disk until they are asked for."""
 
-    world_size: int
+    streams: int
+    """How many of them read different data."""
 
-    def state(self, rank: int) -> Any: ...
+    def state(self, stream: int) -> Any: ...
 
     def read(self, value: Any, device: Any = "cpu") -> Any:
         """A part of a state, with whole tensors."""
@@ -76,10 +77,10 @@ def restore(engine: Engine, saved: Saved, ends_micro_batches: bool) -> list[str]
 
     `ends_micro_batches` says that the saved backwards were separate, and the next will not be.
     """
-    units, ranks, first = engine.units, engine.backend.collectives, saved.state(0)
+    units, ranks, first = engine.units, engine.streams, saved.state(0)
     notes: list[str] = []
     alike = (
-        saved.world_size == ranks.world_size
+        saved.streams == ranks.world_size
         and not ends_micro_batches
         and (first["size"], first["weighted"]) == (engine.settings.size, engine.settings.weighted)
         and (first["scale"] is not None) == units.scaling
@@ -91,8 +92,8 @@ def restore(engine: Engine, saved: Saved, ends_micro_batches: bool) -> list[str]
     if alike:
         state = saved.state(ranks.rank)
     else:
-        states = [saved.state(rank) for rank in range(saved.world_size)]
-        state = deal(engine, states, saved.read, ends_micro_batches, notes)
+        states = [saved.state(stream) for stream in range(saved.streams)]
+        state = deal(engine, states, saved.read, saved.place, ends_micro_batches, notes)
 
     on_device = functools.partial(saved.read, device=engine.backend.device)
     units.unit, units.overflowed = on_device(state["unit"]), state["overflowed"]
@@ -128,7 +129,8 @@ def _restore_gradients(window: Window, state: Mapping[str, Any], saved: Saved) -
             return saved.place(gradient, parameter)
         whole = saved.read(gradient).to(parameter.device)
         # Unless sharding gathers in 16 bits, it keeps gradients in the weights' dtype.
-        return whole if whole.dtype is torch.float32 else whole.to(parameter.dtype)
+        whole = whole if whole.dtype is torch.float32 else whole.to(parameter.dtype)
+        return slot.own_part(whole) if hasattr(slot, "own_part") else whole
 
     for slot, gradient in placed(state["gradients"]).items():
         slot.grad = gradient

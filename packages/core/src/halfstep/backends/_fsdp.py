@@ -31,7 +31,9 @@ class ShardReducer:
         self._slots = {}
         for record in (record for unit in sharding.units for record in unit.records):
             parameter = record.sharded_param
-            slot = self._slots[parameter] = earlier.get(parameter) or Slot(record)
+            slot = self._slots[parameter] = earlier.get(parameter) or Slot(
+                record, sharding.as_gathered
+            )
             slot.record = record
             slot.grad = unreduced.get(parameter)
         for old, new in successors.items():

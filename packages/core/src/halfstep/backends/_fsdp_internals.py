@@ -96,8 +96,8 @@ class Unit:
 class Slot:
     """Where FSDP keeps a gradient that it has not reduced yet. It is a `GradientSlot`."""
 
-    def __init__(self, record: Any) -> None:
-        self.record = record
+    def __init__(self, record: Any, as_gathered: Callable[[Tensor, Any], Tensor]) -> None:
+        self.record, self._as_gathered = record, as_gathered
         self._blank: Tensor | None = None
 
     @property
@@ -120,6 +120,11 @@ class Slot:
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
         return self.record.unsharded_param.register_hook(hook)
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        """A whole gradient as this slot would hold it, which tensor parallelism may cut."""
+        part = self._as_gathered(whole, self.record.sharded_param)
+        return part if part is whole else part.clone()  # a view would keep the rest alive
 
     def hold_zeros(self, dtype: torch.dtype | None) -> None:
         """Zeros that take no memory, which FSDP reduces if no gradient comes."""
