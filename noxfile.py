@@ -64,6 +64,13 @@ def pytest(session, python, *arguments):
     )
 
 
+def small_evidence(session, python, backend, *arguments):
+    """With a budget that a slow machine cannot use up."""
+    flags = ["--size", "small", "--budget", "3000", "--output", ENVIRONMENTS / f"{backend}.md"]
+    variables = {**ONE_THREAD, "PJRT_DEVICE": "CPU"}
+    session.run(python, "-m", "tools.evidence", backend, *flags, *arguments, env=variables)
+
+
 @nox.session
 def demo(session):
     """Train a small language model on the CPU."""
@@ -105,8 +112,7 @@ def xla(session):
     python = environment(session, "xla", *PYTEST, TRANSFORMERS)
     session.run(python, "-c", "import torch_xla", env={"PJRT_DEVICE": "CPU"})  # or all would skip
     pytest(session, python, "-m", "xla")
-    report = ["--size", "small", "--only", "memory", "--output", ENVIRONMENTS / "evidence-xla.md"]
-    session.run(python, "-m", "tools.evidence", "xla", *report, env={"PJRT_DEVICE": "CPU"})
+    small_evidence(session, python, "xla", "--only", "memory")
 
 
 @nox.session
@@ -168,10 +174,10 @@ def benchmark(session):
 def evidence(session):
     """Check and measure a backend: `-- BACKEND`. By default the CPU's, at a small size."""
     python = environment(session, "main", *PYTEST, *PARTNERS, *PEERS)
-    arguments = session.posargs or ["cpu-bf16", "--output", ENVIRONMENTS / "evidence-cpu.md"]
-    session.run(
-        python, "-m", "tools.evidence", *arguments, env={} if session.posargs else ONE_THREAD
-    )
+    if session.posargs:
+        session.run(python, "-m", "tools.evidence", *session.posargs)
+    else:
+        small_evidence(session, python, "cpu-bf16")
 
 
 @nox.session

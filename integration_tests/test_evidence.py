@@ -28,7 +28,7 @@ def report(tmp_path, monkeypatch):
     def run(backend, *parts):
         output = tmp_path / "report.md"
         flags = ["--size", "small", "--rounds", "2", "--output", str(output), "--only", *parts]
-        return main([backend, *flags]), output.read_text(encoding="utf-8")
+        return main([backend, "--budget", "2000", *flags]), output.read_text(encoding="utf-8")
 
     return run
 

@@ -87,13 +87,13 @@ def _comparisons(evidence: Evidence) -> Iterator[str]:
         rows, tokens = size.small_batch if comparison.small_batch else size.batch
         yield f"### {comparison.title}, {rows} x {tokens:,} tokens"
         header = ["Contender", "Step", "Ratio", "Peak memory", "Ratio", "Host waits per step"]
-        header += ["Last loss", "First step", "Note"]
+        header += ["Last loss", "Rounds", "First step", "Note"]
         yield _table(header, ([name, *_cells(each, baseline)] for name, each in found.items()))
 
 
 def _cells(measured: Measured, baseline: Measured) -> list[str]:
     if not measured.turns:
-        return [""] * 7 + [_state(measured)]
+        return [""] * 8 + [_state(measured)]
     last = measured.turns[-1]
     waits = last["waits"]
     places = f" ({', '.join(sorted(set(waits)))})" if waits else ""
@@ -104,6 +104,7 @@ def _cells(measured: Measured, baseline: Measured) -> list[str]:
         _ratio(measured.ratios(baseline, "peak memory")[-1:]),
         "not counted" if waits is None else f"{len(waits)}{places}",
         f"{last['loss']:.3f}",
+        str(len(measured.turns)),
         f"{measured.first_step['seconds']:.0f} s",
         _state(measured) or measured.first_step["note"],
     ]

@@ -18,6 +18,7 @@ from halfstep._checkpoint import generators
 from halfstep._precision import AUTOCAST_DTYPES, Precision
 from halfstep._runtime.keep_fp32 import HALF_DTYPES, run_in_fp32, widen
 from halfstep._tree import map_tensors, tensors_in
+from halfstep.backends._cpu_fp16 import complete_autocast
 
 Run = Callable[[Any], Tensor]
 
@@ -123,6 +124,8 @@ class Sandbox:
 
     def _forward(self, exact: bool) -> Tensor:
         dtype = AUTOCAST_DTYPES[self.precision]
+        if self.device.type == "cpu" and dtype is torch.float16:
+            complete_autocast()  # as a backend does for training
         with torch.autocast(self.device.type, dtype, enabled=not exact, cache_enabled=False):
             return require_loss(self._run(self.model))
 

@@ -78,7 +78,7 @@ def operations(make: Make) -> str:
         *_faults(backend, NORMS, [x], {torch.float32, narrow}),
     ]
     expect(not faults, "; ".join(faults).replace("torch.", ""))
-    return f"{sum(map(len, (IN_16_BITS, LOSSES, IN_FP32, NORMS)))} kinds, each in a safe dtype"
+    return f"{len({*IN_16_BITS, *LOSSES, *IN_FP32, *NORMS})} kinds, each in a safe dtype"
 
 
 def _faults(
