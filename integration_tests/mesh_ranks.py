@@ -29,7 +29,7 @@ def untied():
 
 
 def qwen3():
-    return small.llama("Qwen3")
+    return small.llama("Qwen3", intermediate_size=50)  # which its shards divide unevenly
 
 
 def lora():

@@ -238,6 +238,23 @@ def clip_trains_through_its_feature_methods():
     assert_same_update(start, model, plain_updates(start, [data], loss=loss))
 
 
+@scenario([False], [True])
+def training_may_follow_inference_mode(by_method):
+    rt, model = sharded(Towers())
+    optimizer, data = rt.prepare(sgd(model)), batches(4, 4)
+    with torch.inference_mode():
+        (model.through_forward if by_method else model)(data[0][0])
+    rt.backward(loss_of(model, data[rt.rank]))
+    optimizer.step()
+    assert_same_update(Towers(), model, plain_updates(Towers(), [data]))
+
+
+@scenario()
+def a_compiled_model_trains():
+    model, windows = train(Towers(), "fp32", {"shard": True, "compile": {"backend": "aot_eager"}})
+    assert_same_update(Towers(), model, plain_updates(Towers(), windows, momentum))
+
+
 # Units
 
 

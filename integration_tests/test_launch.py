@@ -59,6 +59,10 @@ def test_a_module_that_was_loaded_by_path_is_shipped(tmp_path, monkeypatch):
     assert halfstep.launch(module.whole, 1) == [42]
 
 
+def test_a_function_may_use_torchs_backends():
+    assert halfstep.launch(lambda: torch.backends.cudnn.benchmark, 1) == [False]
+
+
 def test_wrong_arguments_are_named():
     with pytest.raises(ValueError, match="nprocs"):
         halfstep.launch(print, 0)

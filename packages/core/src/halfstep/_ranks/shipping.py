@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import io
 import marshal
 import pickle
@@ -18,6 +19,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle drops the file's name, and with it the source lines of tracebacks.
         if isinstance(value, types.CodeType):
             return marshal.loads, (marshal.dumps(value),)
+        # It knows modules only by their exact type, which some of torch's lack.
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
+            return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
 
 

@@ -34,7 +34,8 @@ def run(
         def begin(*_: Any) -> None:
             if not call.has_begun:
                 on_first_layer()
-                stack.enter_context(checked.paused())
+                if not torch.is_grad_enabled():
+                    stack.enter_context(checked.paused())
                 call.begin()
 
         for layer in units[-1].module.modules():

@@ -43,6 +43,11 @@ class Sharding:
         self._traces: Traces | None = None
         self._shapes: dict[str, torch.Size] = {}
         self._is_adopted = _check_for_adoption(module, ranks)
+        if self._is_adopted and (options.wrap or options.plan or options.cast_parameters):
+            raise ValueError(
+                "This model keeps the settings that you gave fully_shard. Leave wrap, plan and "
+                "cast_parameters out of shard=, or do not call fully_shard yourself."
+            )
 
     @property
     def root(self) -> Unit:
@@ -63,7 +68,11 @@ class Sharding:
         return repair.restore_ties(module)
 
     def run_method(self, method: Callable[[], Any], on_first_layer: Callable[[], None]) -> Any:
-        return _fsdp_methods.run(method, self.units, self.ranks, self.calls, on_first_layer)
+        def begin() -> None:
+            on_first_layer()
+            self._before_inference()
+
+        return _fsdp_methods.run(method, self.units, self.ranks, self.calls, begin)
 
     def drop_copies(self) -> None:
         for unit in self.units:
@@ -73,8 +82,14 @@ class Sharding:
         """FSDP's backward looks at the gathered copies of all units, also of those never called."""
         for unit in self.units:
             if unit.records and not unit.has_been_gathered:
-                unit.module.unshard()
-                unit.module.reshard()
+                with torch.inference_mode(False), torch.no_grad():
+                    unit.module.unshard()
+                    unit.module.reshard()
+
+    def _before_inference(self, *_: Any) -> None:
+        """FSDP keeps the tensors of its first gather, which could not train if inference made them."""
+        if torch.is_inference_mode_enabled():
+            self.gather_each_unit_once()
 
     def as_gathered(self, whole: Tensor, shard: Any) -> Tensor:
         """A tensor of the whole parameter's shape, spread as the parameter is in a forward."""
@@ -184,6 +199,9 @@ class Sharding:
             # On torch 2.8, gloo takes a request for the mean as one for the sum.
             unit.module.set_force_sum_reduction_for_comms(True)
             unit.take_up_parameters()
+        module.register_forward_pre_hook(
+            torch.compiler.disable(self._before_inference), prepend=True
+        )
         modules = [unit.module for unit in self.units]
         self.calls = CheckedCalls(module, modules, ranks.device, ranks.timeout)
 

@@ -67,7 +67,7 @@ def choose_styles(root: nn.Module, options: ShardOptions, whole: set[Tensor]) ->
         if any(map(is_sharded, layer.parameters())) or _is_done(layer):
             continue
         fits = _width(layer, style) % options.tensor == 0
-        stays_whole = not whole.isdisjoint(layer.parameters())
+        stays_whole = not whole.isdisjoint(layer.parameters(recurse=False))
         is_tied = any(uses[p] > 1 for p in layer.parameters())
         if options.plan is None and _is_optional(style) and (stays_whole or is_tied or not fits):
             continue

@@ -1,0 +1,52 @@
+"""Which modules gather their weights apart, by default."""
+
+import pytest
+import small_transformers as small
+import torch
+import transformers
+from torch import nn
+
+from halfstep.backends._fsdp_units import choose_units
+from halfstep.backends._shard_options import ShardOptions
+
+
+def units_of(model):
+    units = choose_units(model, ShardOptions(), ())
+    return [name for name, module in model.named_modules() if name and module in units]
+
+
+def wav2vec2(layerdrop):
+    config = transformers.Wav2Vec2Config(num_hidden_layers=1, layerdrop=layerdrop)
+    with torch.device("meta"):
+        return transformers.Wav2Vec2Model(config).encoder
+
+
+@pytest.mark.parametrize(
+    ("build", "stacks"),
+    [
+        (lambda: small.with_lora(small.llama()), ["base_model.model.model.layers"]),
+        (small.t5, ["encoder.block", "decoder.block"]),
+        (small.whisper, ["model.encoder.layers", "model.decoder.layers"]),
+    ],
+)
+def test_the_blocks_of_transformers(build, stacks):
+    assert units_of(build()) == [f"{stack}.{index}" for stack in stacks for index in (0, 1)]
+
+
+def test_layers_that_may_be_dropped_are_no_units():
+    assert (units_of(wav2vec2(0.0)), units_of(wav2vec2(0.1))) == (["layers.0"], [])
+
+
+def test_a_sequential_counts_only_if_it_is_most_of_the_model():
+    model = nn.Linear(1, 1)
+    model.image, model.text = (nn.Sequential(nn.Linear(4, 4)) for _ in range(2))
+    assert units_of(model) == []
+    model.net = nn.Sequential(nn.Linear(9, 9), nn.ReLU(), nn.Linear(9, 9))
+    assert units_of(model) == ["net.0", "net.2"]
+
+
+def test_a_large_model_without_units_is_told_of(caplog):
+    model = nn.Linear(1, 1)
+    model.parts = nn.ModuleList(nn.Linear(2**13, 2**13, device="meta") for _ in range(2))
+    assert units_of(model) == []
+    assert "Name its blocks in shard={'wrap': ...}" in caplog.text
