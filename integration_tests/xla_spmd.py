@@ -2,6 +2,7 @@
 
 import tempfile
 
+import pytest
 import torch
 import torch_xla
 from loops import (
@@ -12,10 +13,12 @@ from loops import (
     plain_updates,
     prepared,
 )
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import DataLoader
 from torch_xla.debug import metrics
+
+import halfstep
 
 
 def adamw(model):
@@ -47,6 +50,24 @@ def spmd():
             assert_same_update(start, model.cpu(), expected, precision)
 
 
+def meshes_are_refused():
+    for option in ("replicate", "tensor"):
+        with pytest.raises(ValueError, match=f"cannot honour shard's {option}"):
+            halfstep.Runtime("xla", shard={option: 2})
+
+
+def an_empty_model_is_filled_from_a_file():
+    rt = halfstep.Runtime("xla", precision="fp32", shard=True)
+    with halfstep.empty_weights():
+        model = mlp()
+    model, plain = rt.prepare(model), mlp(seed=5)
+    with tempfile.TemporaryDirectory() as folder:
+        save_file(plain.state_dict(), f"{folder}/model.safetensors")
+        rt.load_weights(model, f"{folder}/model.safetensors")
+    assert all(map(is_split, model.parameters()))
+    torch.testing.assert_close([p.cpu() for p in model.parameters()], list(plain.parameters()))
+
+
 def checkpoints():
     """Split tensors reach the host without a compile, also those that do not split evenly."""
 
@@ -76,6 +97,8 @@ def checkpoints():
 
 
 if __name__ == "__main__":
+    meshes_are_refused()
+    an_empty_model_is_filled_from_a_file()
     checkpoints()
     spmd()
     print("done")

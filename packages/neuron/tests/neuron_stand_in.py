@@ -73,7 +73,7 @@ class Device:
         return False
 
     def open_group(self, store, rank, size, timeout):
-        if self.started:
+        if self.started and not dist.is_initialized():
             raise RuntimeError("init_process_group must come before the Neuron runtime starts")
         return dist.ProcessGroupGloo(store, rank, size, timeout)
 

@@ -5,9 +5,10 @@ from importlib import metadata
 import pytest
 import torch
 import torch.distributed as dist
-from loops import batches, micro_step, mlp, prepared
+from loops import assert_same_update, batches, micro_step, mlp, plain_updates, prepared
 from neuron_stand_in import Device, OnCpu, install
 from packaging.requirements import Requirement
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.nn import functional
 
 import halfstep
@@ -29,10 +30,20 @@ class TestConformance(BackendTests):
         return OnCpu
 
 
-def test_two_ranks_open_the_neuron_group_before_the_runtime_starts():
+def test_two_ranks_open_the_neuron_group_before_the_runtime_starts_and_form_meshes():
+    def train_on(mesh):
+        rt, model, optimizer = prepared(mlp(), "fp32", backend=OnCpu("fp32"), shard=mesh)
+        data = batches(*[4] * rt.data_world_size)
+        micro_step(rt, model, optimizer, data[rt.data_rank])
+        assert_same_update(mlp(), model, plain_updates(mlp(), [data]))
+        return model[0].weight.to_local().shape
+
     def rank():
         install()
         results = run_checks(OnCpu, ["clipping", "collectives"])
+        assert train_on({"replicate": 2}) == (16, 6)
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        assert train_on({"tensor": 2, "plan": plan}) == (8, 6)
         return dist.get_backend(), {result.status for result in results}
 
     assert halfstep.launch(rank, 2) == [("neuron", {"passed"})] * 2

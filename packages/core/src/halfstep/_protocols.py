@@ -185,6 +185,10 @@ class OptionalBackend:
         """The `Bf16Kernels` for bf16 weights, or None for the default. All ranks call it."""
 
     @staticmethod
+    def check_shard(shard: Any) -> None:
+        """Raise if it cannot honour this `shard=`, before core arranges the ranks for it."""
+
+    @staticmethod
     def outputs_stay_valid() -> bool:
         """Whether what a forward has just put on the device can be read at any later time."""
         return False

@@ -85,6 +85,6 @@ def _run(op: Callable[..., Any], dtype: torch.dtype | None, args: Any, kwargs: A
 def _is_castable(value: Any) -> bool:
     return (
         isinstance(value, Tensor)
-        and value.is_xla
+        and value.device.type == "xla"
         and value.dtype in (torch.float32, torch.bfloat16, torch.float16)
     )

@@ -101,13 +101,20 @@ class XlaBackend(EagerBackend):
     def during_checkpoint(self) -> AbstractContextManager[Any]:
         return _part("spmd").ShardsJoinedOnHost() if self.spmd else nullcontext()
 
+    def check_shard(self, shard: Any) -> None:
+        if shard and shard is not True:
+            raise ValueError(
+                "XLA splits every weight over all of the host's devices, and its compiler decides "
+                f"when to gather them, so it cannot honour shard's {', '.join(shard)}. Pass "
+                "shard=True, or spmd=True for a whole replica on each device."
+            )
+        if shard and not self.spmd:
+            raise ValueError("XLA shards through SPMD. Make this backend with spmd=True.")
+
     def distribute(
         self, module: nn.Module, shard: Any = False, keep_fp32: Collection[str] = ()
     ) -> Reducer:
-        if shard and not self.spmd:
-            raise ValueError("XLA shards through SPMD. Make this backend with spmd=True.")
-        if shard and shard is not True:
-            raise ValueError("XLA's compiler decides when to gather weights. Pass shard=True.")
+        self.check_shard(shard)
         if shard:
             _part("spmd").shard_parameters(module)
         if self.collectives.world_size == 1:

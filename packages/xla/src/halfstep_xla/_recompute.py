@@ -51,7 +51,7 @@ def barriers() -> Iterator[None]:
 
     def before_layer(_: nn.Module, args: Any) -> None:
         nonlocal served
-        tensors = [leaf for leaf in args if isinstance(leaf, Tensor) and leaf.is_xla]
+        tensors = [leaf for leaf in args if isinstance(leaf, Tensor) and leaf.device.type == "xla"]
         # The rest of a recomputation follows from its first layer, and stays free to be fused.
         if tensors and (node := torch._C._current_autograd_node()) is not served:
             served = node

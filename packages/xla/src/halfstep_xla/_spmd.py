@@ -34,7 +34,7 @@ class ShardsJoinedOnHost(TorchFunctionMode):
 
 def _is_at_rest_in_shards(tensor: Tensor) -> bool:
     return (
-        tensor.is_xla
+        tensor.device.type == "xla"
         and not torch_xla._XLAC._check_tensor_need_materialization([tensor])[0]
         and "devices=" in torch_xla._XLAC._get_xla_sharding_spec(tensor)
     )

@@ -78,6 +78,7 @@ class Runtime:
         sharding = parse_shard(shard)
 
         self._backend = _backend_from(backend, precision, backend_options, bool(shard))
+        optional(self._backend, "check_shard")(shard)
         check_precision(kept_as, self._backend.precision)
         self._scaler = self._backend.make_scaler(**(scaler or {}))
         scaling = self._scaler.is_enabled()
