@@ -1,4 +1,5 @@
 import copy
+import inspect
 import itertools
 import pickle
 from collections import namedtuple
@@ -224,3 +225,15 @@ def test_a_prepared_model_can_be_compiled_by_hand():
     rt, model, optimizer = prepared(start, "bf16")
     micro_step(rt, torch.compile(model, backend="aot_eager"), optimizer, batch)
     assert_same_update(start, model, plain_updates(start, [[batch]]), "bf16")
+
+
+@pytest.mark.parametrize(
+    "copied", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_forward_shows_the_signature_of_the_original(copied):
+    original = nn.MultiheadAttention(4, 1)
+    model = copied(halfstep.Runtime("cpu-bf16").prepare(original))
+    assert inspect.signature(model.forward) == inspect.signature(original.forward)
+    model.out_proj.weight.data.zero_()
+    x = torch.ones(2, 4)
+    assert not model.forward(x, x, value=x)[0].any()

@@ -60,6 +60,16 @@ class _Link:
             return self.compiled
         return functools.partial(self.job[1].run_compiled, self.module, self.compiled)
 
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.peers is not None:
+            self.meet((args, kwargs))
+        outputs = self.run(self.callee(), *args, **kwargs)
+        evaluating = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        if evaluating and SHARDING in vars(self.module):
+            # No backward will come to do it, and a change to a gathered copy would be lost.
+            vars(self.module)[SHARDING].drop_copies()
+        return outputs
+
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.job is None or torch.compiler.is_compiling():
             return self._compute(function, args, kwargs)
@@ -125,17 +135,14 @@ class PreparedModel(nn.Module):
         vars(self).update(vars(nn.Module()))
         vars(self).update({name: vars(module)[name] for name in _SHARED})
         del vars(self)["training"]
+        self._show_forward()
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _show_forward(self) -> None:
+        """On the instance, since Trainers choose a batch's columns by `forward`'s signature."""
         link = self._halfstep
-        if link.peers is not None:
-            link.meet((args, kwargs))
-        outputs = link.run(link.callee(), *args, **kwargs)
-        evaluating = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-        if evaluating and SHARDING in vars(link.module):
-            # No backward will come to do it, and a change to a gathered copy would be lost.
-            vars(link.module)[SHARDING].drop_copies()
-        return outputs
+        forward = functools.partial(link.forward)
+        own = getattr(link.module, "forward", link.forward)  # a scripted module may have none
+        vars(self)["forward"] = functools.update_wrapper(forward, own, updated=())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Like a prepared optimizer's, it leaves an open window alone."""
@@ -193,8 +200,12 @@ class PreparedModel(nn.Module):
     def __delattr__(self, name: str) -> None:
         delattr(unwrap(self), name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "forward"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._show_forward()
 
     def __dir__(self) -> list[str]:
         return dir(unwrap(self))
