@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import tempfile
 import traceback
+from contextlib import contextmanager
 
 import pytest
 
@@ -20,6 +22,15 @@ class Scenarios(dict):
             return function
 
         return register
+
+
+@contextmanager
+def shared_folder():
+    """A temporary folder that all ranks use."""
+    ranks = halfstep.Runtime("cpu-bf16", precision="fp32")
+    with tempfile.TemporaryDirectory() as own:
+        yield ranks.broadcast(own)
+        ranks.barrier()
 
 
 def run_all(module, names):

@@ -1,6 +1,6 @@
 """Joins models to the optimizers that train them, and again whenever either has changed."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
@@ -68,6 +68,8 @@ class _Wired:
 class Wiring:
     def __init__(self, job: Job, keep_fp32: tuple[str, ...], shard: Any, weights: Weights) -> None:
         self._job, self._keep_fp32, self._shard, self._weights = job, keep_fp32, shard, weights
+        self.distribute: Callable[..., Reducer] = job.backend.distribute
+        """A Trainer that reduces the gradients by itself replaces it."""
         self._trained_from_outside: set[nn.Module] = set()
         self._models: dict[nn.Module, _Wired] = {}
         self._loose_reducers: dict[tuple[int, ...], Reducer] = {}
@@ -91,7 +93,7 @@ class Wiring:
                 values.make_real(module)
                 module = self._place(module, kept)
             self._hook_fp32(module, kept)
-            reducer = backend.distribute(module, self._shard, kept)
+            reducer = self.distribute(module, self._shard, kept)
         except Exception:
             values.put_back(module)
             raise
@@ -224,7 +226,7 @@ class Wiring:
             refresh(kept)
         elif has_other_tensors:
             optional(wired.reducer, "close")()
-            wired.reducer = backend.distribute(module, self._shard, kept)
+            wired.reducer = self.distribute(module, self._shard, kept)
         self._note(repair.restore_ties(module))
         wired.outline = self._outline_of(module)
 

@@ -1,0 +1,1 @@
+"""Plug-ins for other libraries' Trainers. Each module imports its library, and this one none."""

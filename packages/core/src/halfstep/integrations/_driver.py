@@ -1,0 +1,191 @@
+"""What the plug-ins share: a Runtime whose engine is told everything by another library's loop."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep._errors import HalfstepError
+from halfstep._gradients import Gradients
+from halfstep._loop.clips import Clip
+from halfstep._loop.closure import step_with_closure
+from halfstep._loop.in_backward import updates_in_backward
+from halfstep._runtime.runtime import Runtime
+from halfstep._runtime.weights import explain_mixed_dtypes, upcast_trainable
+from halfstep._step.window import Phase, Window
+from halfstep.backends._reducers import SoloReducer
+
+OWN_LOOP = "write the loop with halfstep.Runtime"
+
+
+def refuse_sharding(arguments: Mapping[str, Any]) -> None:
+    if arguments.get("shard"):
+        raise ValueError(
+            "shard= cannot go with a Trainer, which saves and loads whole tensors on one rank. "
+            f"Leave it out, or {OWN_LOOP}."
+        )
+
+
+class Driver:
+    """A Trainer has divided its losses already, so here they add up, as in plain PyTorch."""
+
+    def __init__(self, arguments: Mapping[str, Any], reduces: bool) -> None:
+        """`reduces` is False where the Trainer averages the ranks' gradients by itself."""
+        self.runtime = runtime = Runtime(**{**arguments, "accumulate": "manual"})
+        if runtime.backend.lazy:
+            raise ValueError(
+                f"The {runtime.backend.name} backend's device is lazy, and a Trainer has its own "
+                f"way to run and reduce on it. Use the Trainer without halfstep, or {OWN_LOOP}."
+            )
+        self._engine, self._wiring = runtime._loop.engine, runtime._preparer.wiring
+        self._reduces = reduces and runtime.world_size > 1
+        if not reduces:
+            self._wiring.distribute = lambda *_: SoloReducer()
+        self.max_grad_norm = self._engine.settings.max_grad_norm
+        self._scale = runtime.scaler.get_scale()
+        """Of the gradients whose optimizer has not been seen yet."""
+        self._loaded_updates: list[int] = []
+        """The saved counts of those optimizers."""
+
+    # Setting up
+
+    def prepare_model(self, module: nn.Module, trains: bool) -> Any:
+        """Its dtypes are final at once: a Trainer loads and wraps it before it has an optimizer."""
+        if trains and self.runtime._preparer.options.weights == "fp32":
+            upcast_trainable(module.parameters(), module)
+        return self.runtime.prepare(module)
+
+    def prepare_optimizer(self, optimizer: Optimizer) -> Any:
+        if updates_in_backward(optimizer):
+            raise ValueError(
+                f"{type(optimizer).__name__} updates during backward, which halfstep cannot do "
+                f"under a Trainer. Choose another optimizer, or {OWN_LOOP}."
+            )
+        self._follow_scale()
+        prepared = self.runtime.prepare(optimizer)
+        if self._loaded_updates:
+            prepared._stepper.window.updates = self._loaded_updates.pop(0)
+        return prepared
+
+    def window(self, optimizer: Optimizer) -> Window:
+        """Fabric first shows an optimizer when it steps, so that one keeps its gradients."""
+        for window in self._engine.windows:
+            if window.optimizer is optimizer:
+                return window
+        window = self.prepare_optimizer(optimizer)._stepper.window
+        self._engine.count_plain_backward(window)
+        return window
+
+    def release_all_but(self, *staying: object) -> None:
+        job = self.runtime._job
+        held = (*job.models, *job.optimizers)
+        self.runtime.release(*(each for each in held if not any(each is s for s in staying)))
+
+    def has_device(self, device: torch.device) -> bool:
+        own = self.runtime.device
+        indices = {own.index, device.index} - {None}
+        return own.type == device.type and (own.type == "cpu" or len(indices) < 2)
+
+    # The step
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        """What a prepared model does around a call, for a Trainer that calls the original."""
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            self._wiring.before_forward()
+        try:
+            with self.runtime.autocast():
+                yield
+        except RuntimeError as error:
+            if self._engine.settings.bf16_weights:
+                explain_mixed_dtypes(error)
+            raise
+
+    def backward(self, loss: Tensor, last: bool, options: Mapping[str, Any]) -> None:
+        self._follow_scale()
+        with self._without_autocast():
+            self._engine.add(loss, 1.0, last, False, options)
+
+    def unscale(self, window: Window) -> None:
+        """Make `.grad` the true gradient, which it already is without a scale or a reduction."""
+        if self._engine.units.scaling or self._reduces:
+            self._unscale(window)
+
+    def clip(self, clip: Clip) -> Tensor | None:
+        for window in self._engine.windows:
+            if not clip.parameters.isdisjoint(window.parameters()):
+                self._unscale(window)
+        return clip.apply(self._engine)
+
+    def clip_in_update(self, limit: float | None) -> None:
+        """Clip by norm inside the coming updates, where it costs no pass over the gradients."""
+        self._engine.settings = dataclasses.replace(self._engine.settings, max_grad_norm=limit)
+
+    def step(self, window: Window) -> None:
+        self._count(window)
+        with self._without_autocast():
+            self._engine.end_micro_batch(window)
+            self._engine.close(window)
+        window.catch_up()  # the Trainer reads the original optimizer, which must not lag
+
+    def step_with_closure(self, window: Window, closure: Any) -> Any:
+        loop = self.runtime._loop
+        stepper = next(each for each in loop.steppers if each.window is window)
+        if not window.take_fingerprint():
+            self._engine.discard(window, set_to_none=True)
+        return step_with_closure(loop, stepper, closure)
+
+    def _unscale(self, window: Window) -> None:
+        if window.phase is not Phase.UNSCALED:
+            self._count(window)
+            self._engine.unscale(window)
+
+    def _count(self, window: Window) -> None:
+        """Whatever gradients there are weigh 1, unless they lack the scale or the reduction."""
+        gradients = (p.grad for p in window.parameters() if p.grad is not None)
+        matters = self._engine.units.scaling or self._reduces
+        if matters and not window.reached and any(each.any() for each in gradients):
+            raise HalfstepError(
+                "These gradients did not come through the Trainer, so they are neither scaled nor "
+                "reduced. In place of loss.backward(), call self.accelerator.backward(loss), "
+                "self.manual_backward(loss) or fabric.backward(loss)."
+            )
+        self._engine.count_plain_backward(window)
+
+    def _follow_scale(self) -> None:
+        """The engine converts its windows' gradients when the scale moves. These are the rest."""
+        before, self._scale = self._scale, self.runtime.scaler.get_scale()
+        if self._scale != before:
+            owned = {p for window in self._engine.windows for p in window.parameters()}
+            models = self.runtime._job.models
+            rest = {p: None for model in models for p in model.parameters() if p not in owned}
+            Gradients(rest).multiply(self._scale / before)
+
+    def _without_autocast(self) -> torch.autocast:
+        return torch.autocast(self.runtime.device.type, enabled=False)
+
+    # What a Trainer's checkpoint lacks
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counts key the noise with which bf16 weights are rounded."""
+        self._engine.catch_up()
+        backend = self.runtime.backend.state_dict()
+        return {
+            "scaler": self.runtime.scaler.state_dict(),
+            "backwards": self._engine.backwards,
+            "updates": [window.updates for window in self._engine.windows] + self._loaded_updates,
+            # One rank writes this and all read it, so generators stay the Trainer's affair.
+            "backend": {key: value for key, value in backend.items() if key != "rng"},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.runtime.scaler.load_state_dict(state["scaler"])
+        self.runtime.backend.load_state_dict(state["backend"])
+        self._engine.backwards = state["backwards"]
+        for window, updates in zip(self._engine.windows, state["updates"], strict=False):
+            window.updates = updates
+        self._loaded_updates = list(state["updates"][len(self._engine.windows) :])
