@@ -30,9 +30,10 @@ PYTEST = ["pytest==9.2.0", "pytest-timeout", "pytest-xdist", "hypothesis==6.177.
 LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "types-tqdm"]
 TRANSFORMERS = "transformers==5.27.1"
 PARTNERS = ["torchao==0.18.0", TRANSFORMERS, "schedulefree==1.4.1", "lomo-optim==0.1.1"]
-PARTNERS += ["peft==0.22.0", "scikit-learn", "datasets==5.2.0"]
+PARTNERS += ["peft==0.22.0", "scikit-learn", "datasets==5.2.0", "accelerate==1.16.0", "tensorboard"]
+PARTNERS += ["lightning==2.6.6", "pytorch-lightning==2.6.6", "lightning-fabric==2.6.6"]
 RELEASE = ["build", "twine", "griffe==2.4.1"]
-PEERS = ["accelerate==1.16.0", "lightning-fabric==2.6.6", "matplotlib"]
+PLOTS = ["matplotlib"]
 # Each pytest worker takes one core.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 QUICK = "not slow and not xla and not ipex and not gpu"
@@ -155,6 +156,7 @@ def compatibility(session, interpreter, torch):
         session.error(f"{interpreter} is not on PATH.")
     name = "main" if [torch] == TORCH["main"] else "newest"
     tools = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "torchao", "transformers"]
+    tools += ["accelerate", "lightning"]
     python = environment(session, name, *tools, torch=[torch], python=interpreter)
     pytest(session, python, "-m", QUICK)
 
@@ -166,14 +168,14 @@ def benchmark(session):
     if "xla" in arguments:
         python = environment(session, "xla")
     else:
-        python = environment(session, "main", *PARTNERS, *PEERS)
+        python = environment(session, "main", *PARTNERS, *PLOTS)
     session.run(python, "-m", f"tools.benchmarks.{arguments[0]}", *arguments[1:])
 
 
 @nox.session
 def evidence(session):
     """Check and measure a backend: `-- BACKEND`. By default the CPU's, at a small size."""
-    python = environment(session, "main", *PYTEST, *PARTNERS, *PEERS)
+    python = environment(session, "main", *PYTEST, *PARTNERS, *PLOTS)
     if session.posargs:
         session.run(python, "-m", "tools.evidence", *session.posargs)
     else:
