@@ -2,10 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
+
+Whole = Callable[[str, Any], bool]
+"""Given the path of a list or tuple, and that itself, whether it counts as one leaf."""
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -15,31 +19,13 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """
     if isinstance(tree, torch.Tensor):
         return function(tree)
-    if isinstance(tree, Mapping):
-        changed = _changed(function, tree)
-        if not changed:
-            return tree
-        result: Any = copy.copy(tree) if isinstance(tree, MutableMapping) else dict(tree)
-        for key, value in changed.items():
-            result[key] = value
-        return result
-    if isinstance(tree, torch.nn.utils.rnn.PackedSequence):
-        # Its batch sizes must stay on the CPU.
+    if isinstance(tree, PackedSequence):  # Its batch sizes must stay on the CPU.
         data, *indices = map_leaves(function, [tree.data, *tree[2:]])
         return type(tree)(data, tree.batch_sizes, *indices)
-    if isinstance(tree, (list, tuple)):
-        items = [map_leaves(function, item) for item in tree]
-        if all(new is old for new, old in zip(items, tree, strict=True)):
-            return tree
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        fields = {field.name: getattr(tree, field.name, None) for field in dataclasses.fields(tree)}
-        changed = _changed(function, fields)
-        result = copy.copy(tree) if changed else tree
-        for name, value in changed.items():
-            object.__setattr__(result, name, value)
-        return result
-    return function(tree)
+    if (children := _children(tree)) is None:
+        return function(tree)
+    changed = {key: new for key, old in children if (new := map_leaves(function, old)) is not old}
+    return _copy_with(tree, changed) if changed else tree
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
@@ -57,6 +43,37 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return found
 
 
-def _changed(function: Callable[[Any], Any], items: Mapping[Any, Any]) -> dict[Any, Any]:
-    pairs = ((key, old, map_leaves(function, old)) for key, old in items.items())
-    return {key: new for key, old, new in pairs if new is not old}
+def map_named(function: Callable[[str, Any], Any], tree: Any, whole: Whole, path: str = "x") -> Any:
+    """Like `map_leaves`, but `function` gets each leaf's path too, and all containers are new."""
+    children = _children(tree)
+    if children is None or (isinstance(tree, (list, tuple)) and whole(path, tree)):
+        return function(path, tree)
+    step = "[{!r}]" if isinstance(tree, (Mapping, list, tuple)) else ".{}"
+    new = {key: map_named(function, old, whole, path + step.format(key)) for key, old in children}
+    return _copy_with(tree, new)
+
+
+def _children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
+    """By key, index or field name. None for a leaf."""
+    if isinstance(tree, Mapping):
+        return tree.items()
+    if isinstance(tree, (list, tuple)):
+        return enumerate(tree)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return [(field.name, getattr(tree, field.name, None)) for field in dataclasses.fields(tree)]
+    return None
+
+
+def _copy_with(tree: Any, children: dict[Any, Any]) -> Any:
+    if isinstance(tree, Mapping):
+        result: Any = copy.copy(tree) if isinstance(tree, MutableMapping) else dict(tree)
+        for key, child in children.items():
+            result[key] = child
+        return result
+    if isinstance(tree, (list, tuple)):
+        items = [children.get(index, item) for index, item in enumerate(tree)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    result = copy.copy(tree)
+    for name, child in children.items():
+        object.__setattr__(result, name, child)
+    return result

@@ -13,9 +13,8 @@ from torch import Tensor
 from halfstep._protocols import Collectives
 from halfstep._ranks.exchange import carry
 from halfstep._ranks.leaves import (
-    Layout,
     Samples,
-    Whole,
+    TensorOutline,
     compare,
     is_samples,
     kind,
@@ -23,6 +22,7 @@ from halfstep._ranks.leaves import (
     require_alike,
     with_leaves,
 )
+from halfstep._tree import Whole
 
 Send = Callable[[Tensor], Tensor]
 """From this rank's tensor to the stack of every rank's."""
@@ -59,20 +59,20 @@ class Gather:
             leaves[name] = self.join(name, parts) if parts else None
         return with_leaves(x, whole, leaves)
 
-    def parts_of(self, tensor: Tensor, layouts: list[Layout]) -> list[Tensor]:
-        return self.split(tensor.detach(), layouts, self.send)
+    def parts_of(self, tensor: Tensor, outlines: list[TensorOutline]) -> list[Tensor]:
+        return self.split(tensor.detach(), outlines, self.send)
 
     def send(self, flat: Tensor) -> Tensor:
         return carry(self.collectives, self.collectives.all_gather, self.device, flat).to(
             flat.device
         )
 
-    def split(self, tensor: Tensor, layouts: list[Layout], send: Send) -> list[Tensor]:
+    def split(self, tensor: Tensor, outlines: list[TensorOutline], send: Send) -> list[Tensor]:
         """Every rank's tensor, in its own shape. Around `send`, autograd can follow each step."""
         if self.collectives.world_size == 1:
             return [tensor]
-        usual = next((layout for layout in layouts if not _blank(layout)), layouts[0])
-        shapes = [(0, *usual.shape[1:]) if _blank(each) else each.shape for each in layouts]
+        usual = next((each for each in outlines if not _blank(each)), outlines[0])
+        shapes = [(0, *usual.shape[1:]) if _blank(each) else each.shape for each in outlines]
         sizes = [math.prod(shape) for shape in shapes]
         flat = tensor.to(usual.dtype).reshape(-1)
         flat = torch.cat([flat, flat.new_zeros(max(sizes) - len(flat))])
@@ -109,11 +109,11 @@ class Gather:
 
 def _blank(outlined: Any) -> bool:
     """`torch.tensor([])`, which says "no rows" without knowing their shape."""
-    return isinstance(outlined, Layout) and outlined.shape == (0,)
+    return isinstance(outlined, TensorOutline) and outlined.shape == (0,)
 
 
 def _row_kind(outlined: Any, padding: bool) -> str:
-    if not isinstance(outlined, Layout):
+    if not isinstance(outlined, TensorOutline):
         return kind(outlined)
     row = outlined.shape[1:]
     return f"{outlined.dtype} {len(row) if padding else row}"

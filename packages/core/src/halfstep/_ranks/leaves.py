@@ -1,9 +1,8 @@
 """Names the leaves of a nested value, so that the ranks can compare and join theirs."""
 
-import copy
 import dataclasses
 import numbers
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +10,11 @@ from torch import Tensor
 
 from halfstep._protocols import Collectives
 from halfstep._ranks.exchange import by_rank, exchange
-from halfstep._tree import map_tensors, tensors_in
-
-Whole = Callable[[str, Any], bool]
-"""Given a list or tuple and its path, whether it is one leaf: a batch of objects."""
+from halfstep._shards import is_sharded
+from halfstep._tree import Whole, map_named, map_tensors, tensors_in
 
 
-class Layout(NamedTuple):
+class TensorOutline(NamedTuple):
     """What the other ranks need to know of a tensor before it travels."""
 
     dtype: torch.dtype
@@ -56,21 +53,23 @@ def named_leaves(tree: Any, whole: Whole) -> dict[str, Any]:
         found[name] = _plain(leaf)
         return leaf
 
-    _map_named(note, tree, whole, "x")
+    map_named(note, tree, whole)
     return found
 
 
 def with_leaves(tree: Any, whole: Whole, leaves: Mapping[str, Any]) -> Any:
     """A copy of `tree` with the leaves of those names in place of its own."""
-    return _map_named(lambda name, _: leaves[name], tree, whole, "x")
+    return map_named(lambda name, _: leaves[name], tree, whole)
 
 
 def outline(leaf: Any) -> Any:
     """The leaf as the other ranks first hear of it. Small things come whole."""
     if isinstance(leaf, Tensor):
-        if type(leaf).__name__ == "DTensor" or leaf.layout != torch.strided:
+        if is_sharded(leaf) or leaf.layout != torch.strided:
             return "a sharded or sparse tensor"
-        return Layout(leaf.dtype, tuple(leaf.shape), leaf.requires_grad and torch.is_grad_enabled())
+        return TensorOutline(
+            leaf.dtype, tuple(leaf.shape), leaf.requires_grad and torch.is_grad_enabled()
+        )
     if leaf is None or isinstance(leaf, (numbers.Real, Samples)):
         return leaf
     return f"a {type(leaf).__name__}"
@@ -95,7 +94,7 @@ def compare(
 def require_alike(
     operation: str, name: str, column: list[Any], kinds: set[str], fix: str = ""
 ) -> None:
-    tensors = sum(isinstance(entry, Layout) for entry in column)
+    tensors = sum(isinstance(entry, TensorOutline) for entry in column)
     if len(kinds) > 1 or 0 < tensors < len(column):
         found = by_rank([kind(entry) for entry in column])
         raise ValueError(f"{operation} cannot join {name}, which is {found}.{fix}")
@@ -111,24 +110,3 @@ def _plain(leaf: Any) -> Any:
     if type(leaf).__module__ == "numpy" and hasattr(leaf, "ndim") and leaf.dtype.kind in "biufc":
         return torch.from_numpy(leaf.copy()) if leaf.ndim else leaf.item()
     return leaf
-
-
-def _map_named(function: Callable[[str, Any], Any], tree: Any, whole: Whole, name: str) -> Any:
-    def visit(step: str, child: Any) -> Any:
-        return _map_named(function, child, whole, name + step)
-
-    if isinstance(tree, Mapping):
-        result: Any = copy.copy(tree) if isinstance(tree, MutableMapping) else {}
-        for key, child in tree.items():
-            result[key] = visit(f"[{key!r}]", child)
-        return result
-    if isinstance(tree, (list, tuple)) and not whole(name, tree):
-        items = [visit(f"[{index}]", child) for index, child in enumerate(tree)]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        result = copy.copy(tree)
-        for field in dataclasses.fields(tree):
-            child = visit(f".{field.name}", getattr(tree, field.name, None))
-            object.__setattr__(result, field.name, child)
-        return result
-    return function(name, tree)

@@ -7,7 +7,7 @@ number of samples tells them apart, and all ranks decide on the same facts.
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from halfstep._ranks.leaves import Layout, Samples, is_samples, kind, named_leaves, outline
+from halfstep._ranks.leaves import Samples, TensorOutline, is_samples, kind, named_leaves, outline
 
 
 class ListFacts(NamedTuple):
@@ -74,11 +74,11 @@ def _facts_of(members: list[Any]) -> ListFacts:
 def _rows_of(leaf: Any) -> int | None:
     if isinstance(leaf, Samples):
         return len(leaf.items)
-    return leaf.shape[0] if isinstance(leaf, Layout) and leaf.shape else None
+    return leaf.shape[0] if isinstance(leaf, TensorOutline) and leaf.shape else None
 
 
 def _form_of(member: Mapping[str, Any]) -> frozenset[Any]:
     return frozenset(
-        (name, (leaf.dtype, len(leaf.shape)) if isinstance(leaf, Layout) else kind(leaf))
+        (name, (leaf.dtype, len(leaf.shape)) if isinstance(leaf, TensorOutline) else kind(leaf))
         for name, leaf in member.items()
     )

@@ -18,7 +18,7 @@ from halfstep._errors import HalfstepError, warn
 from halfstep._protocols import Collectives
 from halfstep._ranks.exchange import exchange
 from halfstep._ranks.gather import Gather, Send
-from halfstep._ranks.leaves import Layout
+from halfstep._ranks.leaves import TensorOutline
 from halfstep._step.backward import nodes_behind
 from halfstep._tree import tensors_in
 
@@ -108,12 +108,12 @@ class _WithGradients(Gather):
     fillers: list[bool]
     operation = "gather(grad=True)"
 
-    def parts_of(self, tensor: Tensor, layouts: list[Layout]) -> list[Tensor]:
-        if not any(layout.requires_grad for layout in layouts):
-            return super().parts_of(tensor, layouts)
+    def parts_of(self, tensor: Tensor, outlines: list[TensorOutline]) -> list[Tensor]:
+        if not any(each.requires_grad for each in outlines):
+            return super().parts_of(tensor, outlines)
         gives_rows = bool(tensor.numel()) and not self.fillers[self.collectives.rank]
         return self.split(
-            tensor, layouts, lambda flat: self.gathers.send(self.send, flat, gives_rows)
+            tensor, outlines, lambda flat: self.gathers.send(self.send, flat, gives_rows)
         )
 
     def join(self, name: str, parts: list[Any]) -> Any:
