@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from halfstep._shards import is_sharded, local_part
+
 if TYPE_CHECKING:
     from halfstep._protocols import Collectives
 
@@ -31,10 +33,10 @@ class Gradients:
                 # Repeated indices must be summed before a norm or a clamp means anything.
                 slot.grad = gradient = gradient.coalesce()
                 self.whole.append(gradient._values())
-            elif type(gradient) is Tensor or not hasattr(gradient, "to_local"):
+            elif type(gradient) is Tensor or not is_sharded(gradient):
                 self.whole.append(gradient)
             else:
-                self.shards.setdefault(_parts(gradient), []).append(gradient.to_local())
+                self.shards.setdefault(_parts(gradient), []).append(local_part(gradient))
 
     @property
     def local(self) -> list[Tensor]:
@@ -115,19 +117,19 @@ def _condensed(tensors: list[Tensor], order: float) -> list[Tensor]:
     condensed = [torch._utils._flatten_dense_tensors(small)] if small else []
     if len(small) == len(tensors):
         return condensed
-    buffer = torch.empty(_ROWS_TO_WIDEN, _SMALL, dtype=torch.float32, device="cpu")
     for tensor in tensors:
         if tensor.numel() >= _LARGE and tensor.is_cpu and tensor.is_contiguous():
-            condensed.append(_norms_of_rows(tensor.detach(), order, buffer))
+            condensed.append(_norms_of_rows(tensor.detach(), order))
         elif tensor.numel() > _SMALL:
             condensed.append(tensor)
     return condensed
 
 
-def _norms_of_rows(tensor: Tensor, order: float, buffer: Tensor) -> Tensor:
-    """16-bit rows pass through the buffer, which stays in the cache."""
+def _norms_of_rows(tensor: Tensor, order: float) -> Tensor:
+    """16-bit rows pass through a buffer, which stays in the cache."""
     whole, rest = tensor.view(-1).tensor_split([tensor.numel() // _SMALL * _SMALL])
     blocks: Iterable[Tensor] = [rows := whole.view(-1, _SMALL)]
     if _in_fp32(tensor):
+        buffer = torch.empty_like(rows[:_ROWS_TO_WIDEN], dtype=torch.float32)
         blocks = (buffer[: len(block)].copy_(block) for block in rows.split(len(buffer)))
     return torch.cat([*(torch.linalg.vector_norm(b, order, dim=1) for b in blocks), rest.abs()])

@@ -33,11 +33,12 @@ def is_sharded(tensor: object) -> bool:
 
 def local_part(tensor: Any) -> Tensor:
     """This rank's shard of a DTensor, or any other tensor, once its values have arrived."""
-    with torch.no_grad():  # or to_local takes a view, which a subclass may lack
-        local: Any = tensor.to_local() if is_sharded(tensor) else tensor
+    if is_sharded(tensor):
+        with torch.no_grad():  # or to_local takes a view, which a subclass may lack
+            tensor = tensor.to_local()
     module = sys.modules.get("torch.distributed._functional_collectives")
-    pending = module is not None and isinstance(local, module.AsyncCollectiveTensor)
-    return cast(Tensor, local.wait() if pending else local)
+    pending = module is not None and isinstance(tensor, module.AsyncCollectiveTensor)
+    return cast(Tensor, tensor.wait() if pending else tensor)
 
 
 def own_slices(tensor: Any) -> Box:

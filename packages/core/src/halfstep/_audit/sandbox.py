@@ -17,6 +17,7 @@ from halfstep._audit.summaries import Sketch, relative_error
 from halfstep._checkpoint import generators
 from halfstep._precision import AUTOCAST_DTYPES, Precision
 from halfstep._runtime.keep_fp32 import HALF_DTYPES, run_in_fp32, widen
+from halfstep._shards import is_sharded
 from halfstep._tree import map_tensors, tensors_in
 from halfstep.backends._cpu_fp16 import complete_autocast
 
@@ -61,7 +62,7 @@ class Sandbox:
         tensors = [*model.parameters(), *model.buffers()]
         if any(is_lazy(tensor) or tensor.is_meta for tensor in tensors):
             raise ValueError("The model has weights without values. Load them, or run it once.")
-        if any(hasattr(tensor, "to_local") for tensor in tensors):
+        if any(map(is_sharded, tensors)):
             raise ValueError("The model is sharded. Audit it before rt.prepare, in one process.")
         if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
             raise ValueError("The audit cannot look into TorchScript. Pass the unscripted model.")

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep._bf16 import rules
-from halfstep._bf16.kernels import local
 from halfstep._bf16.rounding import Rounding, is_dense_bf16, is_plain
+from halfstep._shards import is_sharded
 from halfstep._tree import map_tensors, tensors_in
 
 _BLOCK = 2**18
@@ -117,7 +117,7 @@ def _is_bf16(tensor: Tensor) -> bool:
 
 def _splits_like(tensor: Tensor, like: Tensor) -> bool:
     """Blocks stay in a CPU's cache, and bound the memory that a large parameter takes."""
-    whole = tensor is local(tensor) and is_plain(tensor) and tensor.layout is torch.strided
+    whole = not is_sharded(tensor) and is_plain(tensor) and tensor.layout is torch.strided
     large = tensor.is_cpu and tensor.numel() > _BLOCK
     return whole and large and tensor.shape == like.shape and tensor.is_contiguous()
 

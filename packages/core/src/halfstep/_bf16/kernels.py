@@ -106,11 +106,6 @@ class Bf16Kernels:
         return torch.full((), number, dtype=dtype, device=device)
 
 
-def local(tensor: Any) -> Tensor:
-    """This rank's part, if the tensor is sharded."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def memory_order(tensor: Tensor) -> list[int]:
     """Its dimensions, from the outermost in memory to the innermost."""
     return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from halfstep._bf16 import rules
-from halfstep._bf16.kernels import Bf16Kernels, Rule, local
+from halfstep._bf16.kernels import Bf16Kernels, Rule
+from halfstep._shards import is_sharded, local_part
 
 
 class Rounding:
@@ -30,8 +31,9 @@ class Rounding:
         digest = hashlib.blake2s(repr((self._occasion, self._uses)).encode(), digest_size=4)
         key = int.from_bytes(digest.digest(), "little", signed=True)
         # Noise goes by position. Shards differ in size, so what all ranks hold must come first.
-        rows = sorted(rows, key=lambda row: local(row[0]) is not row[0])
-        self._kernels.apply(rule, [list(map(local, row)) for row in rows], scalars, key, applies)
+        rows = sorted(rows, key=lambda row: is_sharded(row[0]))
+        parts = [list(map(local_part, row)) for row in rows]
+        self._kernels.apply(rule, parts, scalars, key, applies)
 
     def add(self, total: Tensor, term: Tensor) -> Tensor:
         """`total + term`, in the memory of `total` if both are dense and bf16."""
@@ -85,4 +87,4 @@ def is_dense_bf16(tensor: Tensor) -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its elements are what its memory holds, unlike those of a quantized tensor."""
-    return not hasattr(local(tensor), "__tensor_flatten__")
+    return not hasattr(local_part(tensor), "__tensor_flatten__")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from halfstep._shards import local_part
 from halfstep._tree import tensors_in
 
 
@@ -27,9 +28,7 @@ class Reading:
 
     def __init__(self, tensor: Tensor) -> None:
         self.dtype = tensor.dtype
-        values = tensor.detach()
-        if hasattr(values, "to_local"):
-            values = values.to_local()
+        values = local_part(tensor).detach()
         if values.is_sparse:
             values = values._values()
         if values.numel() == 0 or values.is_nested or values.layout != torch.strided:

@@ -17,6 +17,7 @@ from halfstep._runtime.outputs import widen_outputs
 from halfstep._runtime.peers import Peers
 from halfstep._runtime.weights import explain_mixed_dtypes
 from halfstep._runtime.wiring import Wiring
+from halfstep._shards import is_sharded
 from halfstep.backends._repair import follow
 from halfstep.backends._shard_options import SHARDING
 
@@ -169,7 +170,7 @@ class PreparedModel(nn.Module):
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Whole tensors load into a sharded model too."""
         own = dict(self.named_parameters(remove_duplicate=False))
-        if sharded := [k for k in state_dict if hasattr(own.get(k), "device_mesh")]:
+        if sharded := [k for k in state_dict if is_sharded(own.get(k))]:
             state_dict = {**state_dict, **{k: follow(state_dict[k], own[k]) for k in sharded}}
         return unwrap(self).load_state_dict(state_dict, *args, **kwargs)
 

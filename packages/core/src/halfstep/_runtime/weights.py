@@ -11,6 +11,7 @@ from halfstep._bf16.rounding import is_plain
 from halfstep._errors import HalfstepError, warn
 from halfstep._precision import Precision, parse_precision
 from halfstep._runtime.keep_fp32 import HALF_DTYPES, kept_modules
+from halfstep._shards import is_sharded
 from halfstep.backends._repair import adopt
 
 Weights = Literal["fp32", "bf16", "keep"]
@@ -132,7 +133,7 @@ def _convert(dtypes: dict[Any, torch.dtype], module: nn.Module | None) -> None:
     replaced: dict[Tensor, Tensor] = {}
     for parameter, dtype in dtypes.items():
         gradient, new = parameter.grad, parameter
-        if hasattr(parameter, "device_mesh"):
+        if is_sharded(parameter):
             new = nn.Parameter(parameter.detach().to(dtype), parameter.requires_grad)
             replaced[parameter] = new
         else:

@@ -18,6 +18,7 @@ from halfstep._protocols import Reducer, optional
 from halfstep._runtime.keep_fp32 import HALF_DTYPES, kept_names, matching_names, run_in_fp32
 from halfstep._runtime.values import Values
 from halfstep._runtime.weights import Weights, keep_in_bf16, upcast_trainable
+from halfstep._shards import is_sharded
 from halfstep.backends._reducers import MeanReducer
 from halfstep.backends._repair import Repair, adopt, rebind
 
@@ -260,7 +261,7 @@ class Wiring:
             own = window.parameters()
             reducers[window] = [each for each, held in models.items() if not held.isdisjoint(own)]
             # Such as a learned temperature. A shard that no model has is a replaced layer's.
-            if loose := [p for p in own if p not in in_models and not hasattr(p, "device_mesh")]:
+            if loose := [p for p in own if p not in in_models and not is_sharded(p)]:
                 key = tuple(map(id, loose))
                 reducer = self._loose_reducers.get(key) or earlier.get(key)
                 reducer = reducer or MeanReducer(loose, backend.collectives, backend.device)

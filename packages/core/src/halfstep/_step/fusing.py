@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
-from halfstep._bf16.kernels import local, memory_order
+from halfstep._bf16.kernels import memory_order
 from halfstep._bf16.rounding import is_plain
+from halfstep._shards import is_sharded
 from halfstep._step import bare_step
 
 Group = dict[str, Any]
@@ -63,7 +64,7 @@ def _fits(optimizer: Optimizer, group: Group, device: torch.device) -> bool:
             return False
         if gradient.layout is not torch.strided or not _is_dense(parameter):
             return False
-        if not is_plain(parameter) or not (takes_shards or local(parameter) is parameter):
+        if not is_plain(parameter) or (is_sharded(parameter) and not takes_shards):
             return False
         state, strides = optimizer.state.get(parameter, {}), parameter.stride()
         for name, value in (("gradient", gradient), *state.items()):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep._errors import HalfstepError
+from halfstep._shards import is_sharded
 
 
 class Repair:
@@ -72,7 +73,7 @@ def follow(state: Tensor, parameter: Tensor) -> Tensor:
         return state.to(parameter.device)
     if state.dtype == torch.float16:
         state = state.to(parameter.dtype)
-    if hasattr(parameter, "device_mesh") and not hasattr(state, "device_mesh"):
+    if is_sharded(parameter) and not is_sharded(state):
         from torch.distributed.tensor import distribute_tensor
 
         return distribute_tensor(state, parameter.device_mesh, parameter.placements)  # type: ignore[attr-defined]
