@@ -108,7 +108,7 @@ class PreparedOptimizer(Optimizer):
         engine = self._stepper.engine
         accumulate = engine.settings.size if self._loop is None else self._loop.accumulate
         own = engine.settings
-        settings = accumulate, own.max_grad_norm, own.guard, own.bf16_weights
+        settings = accumulate, own.max_grad_norm, own.guard, own.bf16_weights, engine.layout
         return _detached, (self.optimizer, engine.backend, engine.scaler, *settings)
 
     def __repr__(self) -> str:
