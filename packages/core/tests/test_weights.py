@@ -191,3 +191,17 @@ def test_torchs_layers_take_fp32_inputs_and_give_fp32s_gradients(name):
     loss(plain).backward()
     ours, theirs = (torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, plain))
     assert (ours - theirs).norm() < 0.04 * theirs.norm()
+
+
+def test_earlier_state_of_a_subclass_with_torchs_step_takes_the_weights_dtype():
+    class Decaying(torch.optim.AdamW):
+        pass
+
+    model, batch = mlp(), batches(4)[0]
+    optimizer = Decaying(model.parameters())
+    loss_of(model, batch).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    rt = halfstep.Runtime("cpu-bf16", weights="bf16")
+    model, optimizer = rt.prepare(model, optimizer)
+    assert {state["exp_avg"].dtype for state in optimizer.state.values()} == {BF16}

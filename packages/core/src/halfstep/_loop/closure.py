@@ -12,7 +12,7 @@ from torch.optim import LBFGS, Optimizer
 
 from halfstep._loop.adapter import LoopAdapter
 from halfstep._loop.stepper import Stepper
-from halfstep._step.update import has_torchs_step
+from halfstep._step.bare_step import has_torchs_step
 from halfstep._step.verdict import NONFINITE, Verdict
 from halfstep._step.window import Window
 
@@ -63,7 +63,7 @@ class _Evaluations:
         engine.catch_up()
         undo = _snapshot(window) if engine.settings.guard else lambda: None
         try:
-            if window.reached and (overflow := self._make_true()):
+            if window.reached and (overflow := self._unscale_and_judge()):
                 self._evaluate(overflow)
             self._loss = engine.updater.step_with(window, self._evaluate)
         except _Skip:
@@ -103,10 +103,10 @@ class _Evaluations:
                 self._backed_off = True
                 raise _Skip
             new, self._unjudged = self._ran_backward or self._unjudged, False
-            if not (new and (overflow := self._make_true())):
+            if not (new and (overflow := self._unscale_and_judge())):
                 return self._mean_over_ranks()
 
-    def _make_true(self) -> Verdict | None:
+    def _unscale_and_judge(self) -> Verdict | None:
         """Turn the gradients into the true ones. Returns a verdict if a lower scale may help."""
         engine, window = self._engine, self._window
         self._stepper.complete_gradients()

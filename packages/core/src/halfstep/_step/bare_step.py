@@ -17,6 +17,10 @@ _WRAPPER = Optimizer.profile_hook_step(print).__code__
 _is_profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 
 
+def has_torchs_step(optimizer: Optimizer) -> bool:
+    return type(optimizer).step.__module__.startswith("torch.optim.")
+
+
 def has_hooks(optimizer: Optimizer) -> bool:
     before = getattr(optimizer, "_optimizer_step_pre_hooks", True)
     return bool(before or getattr(optimizer, "_optimizer_step_post_hooks", True))

@@ -48,7 +48,7 @@ class Updater:
         optimizer, in_one_pass = window.optimizer, None
         groups = own = optimizer.param_groups
         # A hook or a wrapper may read the gradients, or change them after the route is chosen.
-        stock = has_torchs_step(optimizer) and not bare_step.has_pre_hooks(optimizer)
+        stock = bare_step.has_torchs_step(optimizer) and not bare_step.has_pre_hooks(optimizer)
         if self._rounds(window):
             if not (stock and one_pass.serves(optimizer) and bare_step.unwrapped(optimizer)):
                 return Route(window, op_by_op=True)
@@ -83,7 +83,7 @@ class Updater:
         optimizer = route.window.optimizer
         if not self._numbers.asynchronous or bare_step.has_hooks(optimizer):
             return False
-        return has_torchs_step(optimizer) if self._backend.lazy else route.takes_factor
+        return bare_step.has_torchs_step(optimizer) if self._backend.lazy else route.takes_factor
 
     def step_if(
         self, applies: Tensor, route: Route, gradients: Gradients, factor: Number
@@ -183,7 +183,3 @@ class Updater:
             if held and not (able and group.get("fused") and held[0].is_cpu == on_cpu):
                 return False
         return True
-
-
-def has_torchs_step(optimizer: Optimizer) -> bool:
-    return type(optimizer).step.__module__.startswith("torch.optim.")

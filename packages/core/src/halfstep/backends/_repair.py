@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from halfstep._errors import HalfstepError
 from halfstep._shards import is_sharded
+from halfstep._step.bare_step import has_torchs_step
 
 
 class Repair:
@@ -29,7 +30,7 @@ class Repair:
 
 def rebind(optimizer: Optimizer, successors: Mapping[Tensor, Tensor]) -> None:
     """Point the optimizer at the new parameters, and bring their state along."""
-    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+    is_torchs = has_torchs_step(optimizer)
     for group in optimizer.param_groups:
         # In place, since LBFGS keeps its own reference to this list.
         for index, old in enumerate(group["params"]):
