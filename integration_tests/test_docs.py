@@ -1,27 +1,37 @@
 """The manual's samples run, its links lead somewhere, and it covers the public names."""
 
+import contextlib
 import inspect
+import io
+import os
 import re
 import sys
 import types
 from pathlib import Path
 
 import pytest
+import torch
 
 import halfstep
 import halfstep.backends
 import halfstep.testing
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES += sorted(ROOT.glob("packages/*/README.md"))
 
 
 def samples(page, label=""):
     return re.findall(rf"^```python{label}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
+def each_of(pages):
+    return pytest.mark.parametrize(
+        "page", list(pages), ids=lambda p: p.relative_to(ROOT).as_posix()
+    )
+
+
+@each_of(filter(samples, PAGES))
 def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "__main__", module := types.ModuleType("__main__"))
@@ -30,14 +40,52 @@ def test_samples_run(page, tmp_path, monkeypatch):
     assert "halfstep" in vars(module)
 
 
-@every_page
+@each_of(PAGES)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
-        assert target.exists()
+        assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_index_leads_to_every_page():
+    index = (ROOT / "docs/README.md").read_text("utf-8")
+    pages = [*ROOT.glob("docs/*.md"), *ROOT.glob("docs/guides/*.md")]
+    paths = {page.relative_to(ROOT / "docs").as_posix() for page in pages}
+    assert {path for path in paths if f"]({path})" not in index} == {"README.md"}
+
+
+def test_the_tutorial_learns_on_two_ranks_and_resumes_exactly(tmp_path):
+    (script,) = samples(ROOT / "docs/tutorial.md", ' title="train.py"')
+
+    def train(folder, epochs):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        os.chdir(tmp_path / folder)
+        sys.argv, names = ["train.py", str(epochs)], {}
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            exec(script, names)
+        return output.getvalue(), names["model"].state_dict()
+
+    def rank():
+        return train("stopped", 2), train("stopped", 4), train("whole", 4)
+
+    (first, _), (second, resumed), (whole, weights) = halfstep.launch(rank, 2)[0]
+    assert first + second == whole
+    assert int(re.fullmatch(r"epoch 2: .*\nepoch 3: (\d+) of 200 right\n", second)[1]) > 170
+    torch.testing.assert_close(resumed, weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["finetune.py", "sharded_llm.py"])
+def test_the_llm_guide_quotes_its_examples_as_they_are(name):
+    def flush_left(code):
+        return re.sub(r"(?m)^ +", "", code)
+
+    source = flush_left((ROOT / "docs/examples" / name).read_text("utf-8"))
+    quotes = samples(ROOT / "docs/guides/llm.md", f' title="{name}"')
+    assert quotes
+    assert [quote for quote in quotes if flush_left(quote) not in source] == []
 
 
 def test_the_guide_shows_the_backend_that_the_tests_install():
