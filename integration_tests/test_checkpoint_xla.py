@@ -52,3 +52,19 @@ def test_a_run_moves_through_spmd_sharding(tmp_path):
     jobs.advance(run, 8)
     halfstep.launch(jobs.move_through_spmd, 1, [run])
     torch.testing.assert_close(jobs.advance(run, 18, run), expected)
+
+
+def test_weights_load_in_place_and_a_frozen_base_is_left_out(tmp_path):
+    def build():
+        return torch.nn.Sequential(torch.nn.Linear(99, 99).requires_grad_(False), Net())
+
+    expected = build().bfloat16().float().state_dict()
+    narrow = {key: value.bfloat16() if value.ndim else value for key, value in expected.items()}
+    safetensors.torch.save_file(narrow, tmp_path / "model.safetensors")
+    for backend in "xla", "cpu-bf16":
+        rt = halfstep.Runtime(backend)
+        rt.load_weights(model := rt.prepare(build()), tmp_path)
+        rt.load(tmp_path / "run", missing_ok=True)
+        torch.testing.assert_close({k: v.cpu() for k, v in model.state_dict().items()}, expected)
+        saved = rt.save(tmp_path / "run", frozen=False)
+        assert (saved / "rank-0.safetensors").stat().st_size < 20_000

@@ -167,6 +167,29 @@ def failures_leave_the_earlier_files(rt, root):
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
+def weights_that_torchao_gathers_in_fp8_count_as_plain(root):
+    from torchao import float8
+
+    def converted(seed):
+        config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+        model = llama(seed)
+        float8.convert_to_float8_training(model.model.layers, config=config)
+        return model
+
+    saver = halfstep.Runtime("cpu-bf16", shard=True)
+    model = saver.prepare(converted(1))
+    assert type(model.model.layers[0].mlp.up_proj.weight._local_tensor) is not torch.Tensor
+    saver.load_weights(model, root / "single")
+    saver.save(root / "fp8")
+    plain = (loader := halfstep.Runtime("cpu-bf16")).prepare(llama(2))
+    loader.load(root / "fp8")
+    assert_weights(plain, llama(0))
+    model = (loader := halfstep.Runtime("cpu-bf16", shard=True)).prepare(converted(2))
+    loader.load(root / "fp8")
+    model.save_pretrained(root / "fp8 out")
+    assert_weights(reload(root / "fp8 out"), llama(0))
+
+
 def run(root, shards):
     boxes.BLOCK = 50  # so that rows are split, and blocks cross shards
     for number, shard in enumerate(shards):
@@ -178,6 +201,7 @@ def run(root, shards):
             scenario(rt, own)
         if shard:
             failures_leave_the_earlier_files(rt, own)
+            weights_that_torchao_gathers_in_fp8_count_as_plain(own)
             continue
         average = copy.deepcopy(rt.prepare(llama(0)))
         if rt.is_main:
