@@ -214,6 +214,16 @@ def what_does_not_fit_is_refused():
 
 
 @scenario()
+def a_weight_that_the_plan_forgets_is_named():
+    model = nn.Sequential(mlp()[0], nn.PReLU(), mlp()[2])
+    rt = runtime("fp32", shard=with_plan({"tensor": 2}))
+    model, optimizer = rt.prepare(model, sgd(model))
+    rt.backward(loss_of(model, batches(4)[0]))
+    with pytest.raises(halfstep.HalfstepError, match=r"different gradients for 1\.weight"):
+        optimizer.step()
+
+
+@scenario()
 def peers_with_different_inputs_are_refused():
     rt = runtime("fp32", shard=with_plan({"tensor": 2}))
     with pytest.raises(halfstep.HalfstepError, match=r"Ranks 0 and 1 .* rt\.data_rank"):

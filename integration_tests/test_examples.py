@@ -83,9 +83,9 @@ def test_sharded_llm_learns_resumes_and_reloads(lora, tmp_path):
     from transformers import AutoModelForCausalLM
 
     arguments = ["--backend", "cpu-bf16", "--out", str(tmp_path), *["--lora"] * lora]
-    (first, _), _ = halfstep.launch(run_sharded_llm, 2, [*arguments, "--steps", "4"])
+    (first, _), _ = halfstep.launch(run_sharded_llm, 2, [*arguments, "--steps", "2"])
     (second, logits), _ = halfstep.launch(run_sharded_llm, 2, arguments)
-    assert numbers("update #", first + second) == list(range(1, 13))
+    assert numbers("update #", first + second) == list(range(1, 9))
     assert numbers("# of 4", first)[0] < numbers("# of 4", second)[0] == 4
     saved = sum(file.stat().st_size for file in (tmp_path / "checkpoints").glob("*/*"))
     assert (saved < 2**25) == lora

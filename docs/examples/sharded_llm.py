@@ -1,7 +1,7 @@
 """Teaches a Llama-style chat model a few facts, with its weights split among the ranks.
 
-halfstep run --nproc 2 sharded_llm.py --steps 4     # stops after 4 updates
-halfstep run --nproc 2 sharded_llm.py               # resumes, and goes on to 12
+halfstep run --nproc 2 sharded_llm.py --steps 2     # stops after 2 updates
+halfstep run --nproc 2 sharded_llm.py               # resumes, and goes on to 8
 halfstep run --nproc 2 sharded_llm.py --lora --out runs/adapter
 """
 
@@ -24,7 +24,7 @@ FACTS = {
 parser = argparse.ArgumentParser()
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--lora", action="store_true")
-parser.add_argument("--steps", type=int, default=12)
+parser.add_argument("--steps", type=int, default=8)
 parser.add_argument("--out", type=Path, default=Path("runs/sharded"))
 parser.add_argument("--backend", default="auto")
 args = parser.parse_args()

@@ -13,6 +13,7 @@ from halfstep._ranks.faults import waiting
 from halfstep.backends._fsdp_internals import Slot
 from halfstep.backends._fsdp_model import Sharding
 from halfstep.backends._reducers import beside_the_model, copy_from_main
+from halfstep.backends._tensor_parallel import require_equal_gradients
 
 
 class ShardReducer:
@@ -21,6 +22,7 @@ class ShardReducer:
         self.always_reduces = sharding.options.accumulate_sharded
         self._slots: dict[Any, Slot] = {}
         self._placeholders: set[Tensor] = set()
+        self._reductions = 0
         self.refresh(keep_fp32)
 
     def refresh(self, keep_fp32: Collection[str]) -> None:
@@ -85,6 +87,9 @@ class ShardReducer:
                 self._fill_gaps(stack)
                 sharding.root.reduce_all_units()
         self.drop_copies()  # no stale copy may outlive the update
+        self._reductions += 1
+        if self._ranks.layout.tensor > 1 and self._reductions.bit_count() == 1:  # the host waits
+            require_equal_gradients(sharding.module, collectives, self._ranks.layout.tensor)
         self._whole.reduce()
         used = [p not in self._placeholders for p in self._slots]
         self._placeholders.clear()

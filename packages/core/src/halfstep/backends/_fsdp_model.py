@@ -87,7 +87,7 @@ class Sharding:
                     unit.module.reshard()
 
     def _before_inference(self, *_: Any) -> None:
-        """FSDP keeps the tensors of its first gather, which could not train if inference made them."""
+        """FSDP keeps the tensors of its first gather, and inference tensors cannot train."""
         if torch.is_inference_mode_enabled():
             self.gather_each_unit_once()
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_module
@@ -16,12 +17,16 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
+from halfstep._errors import HalfstepError
+from halfstep._protocols import Collectives
+from halfstep._ranks.exchange import exchange
 from halfstep._ranks.layout import divisors
-from halfstep._shards import is_sharded
+from halfstep._shards import is_sharded, local_part
 from halfstep.backends._repair import Repair
 from halfstep.backends._shard_options import ShardOptions, matches
 
 Styles = dict[str, ParallelStyle]
+_HAS_STYLE = "_halfstep_has_style"
 
 
 class _OnEachHead(ParallelStyle):
@@ -64,7 +69,7 @@ def choose_styles(root: nn.Module, options: ShardOptions, whole: set[Tensor]) ->
     styles: Styles = {}
     for name, style in _planned(root, options.plan):
         layer = root.get_submodule(name)
-        if any(map(is_sharded, layer.parameters())) or _is_done(layer):
+        if any(map(is_sharded, layer.parameters())) or _HAS_STYLE in vars(layer):
             continue
         fits = _width(layer, style) % options.tensor == 0
         stays_whole = not whole.isdisjoint(layer.parameters(recurse=False))
@@ -92,7 +97,7 @@ def apply(root: nn.Module, styles: Styles, mesh: DeviceMesh) -> None:
         parallelize_module(layer, mesh, style, src_data_rank=None)
         for key in frozen:  # which not every style keeps
             layer.get_parameter(key).requires_grad_(False)
-        vars(layer)["_halfstep_has_style"] = True
+        vars(layer)[_HAS_STYLE] = True
     placements: dict[Tensor, Any] = {}
     for name, new in root.named_parameters(remove_duplicate=False):
         if (
@@ -103,36 +108,44 @@ def apply(root: nn.Module, styles: Styles, mesh: DeviceMesh) -> None:
     repair.restore_ties(root)
 
 
-def _is_done(layer: nn.Module) -> bool:
-    return "_halfstep_has_style" in vars(layer)
+def require_equal_gradients(root: nn.Module, ranks: Collectives, peers: int) -> None:
+    """A whole weight that meets cut activations gets only a part of its gradient."""
+    uncut = {name: p for name, p in root.named_parameters() if not _is_cut(p, ranks.world_size)}
+    parts = [torch.zeros(()) if p.grad is None else local_part(p.grad) for p in uncut.values()]
+    values = (part.coalesce().values() if part.is_sparse else part for part in parts)
+    own = [(each.sum(dtype=torch.float32).item(), each.norm().item()) for each in values]
+    found = exchange(ranks, "the check of tensor-parallel gradients", own)
+    for rank, theirs in enumerate(found):
+        first = found[rank - rank % peers]
+        for name, (total, size), (expected, _) in zip(uncut, theirs, first, strict=True):
+            if abs(total - expected) > 0.05 * size:
+                raise HalfstepError(
+                    f"The ranks of a tensor-parallel group get different gradients for {name}, so "
+                    "it is used between two layers that the plan cuts. Give its module the style "
+                    "'replicated_with_grad_allreduce' in shard's plan, or leave its block out."
+                )
+
+
+def _is_cut(parameter: Any, world_size: int) -> bool:
+    spans_peers = is_sharded(parameter) and parameter.device_mesh.size() == world_size
+    return spans_peers and not parameter.placements[-1].is_replicate()
 
 
 def _planned(
     root: nn.Module, plan: Mapping[str, Any] | None
 ) -> Iterator[tuple[str, ParallelStyle]]:
-    """A plan's names start at the model inside a PEFT wrapper, or at the root."""
+    """A plan's names start at the root, or at the model inside a wrapper such as PEFT's."""
     modules = dict(root.named_modules())
-    inner = next((n for n, m in modules.items() if vars(m).get("_tp_plan")), None)
-    if hasattr(root, "get_base_model"):
-        inner = next((n for n, m in modules.items() if m is root.get_base_model()), inner)  # type: ignore[operator]
-    carried = plan is None
-    if plan is None:
-        plan = {} if inner is None else getattr(modules[inner], "_tp_plan", None) or {}
-    if not plan:
+    carrier = next((name for name, each in modules.items() if vars(each).get("_tp_plan")), None)
+    carried = {} if carrier is None else vars(modules[carrier])["_tp_plan"]
+    if not (plan or carried):
         raise ValueError(
             f"This {type(root).__name__} carries no plan for tensor parallelism. Pass one, such as "
             "shard={'tensor': 2, 'plan': {'up': ColwiseParallel(), 'down': RowwiseParallel()}}."
         )
-    for pattern, style in plan.items():
-        patterns = [pattern, f"{inner}.{pattern}"] if inner else [pattern]
+    for pattern, style in (plan or carried).items():
+        patterns = pattern, f"{carrier or 'base_model.model'}.{pattern}"
         names = [name for name in modules if any(matches(name, each) for each in patterns)]
-        owner = pattern.rpartition(".")[0]
-        if (
-            not names
-            and carried
-            and not any(matches(n, owner) or matches(n, f"{inner}.{owner}") for n in modules)
-        ):
-            continue
         if isinstance(style, str) and style in _NAMED:
             style = _NAMED[style]()
         if not isinstance(style, ParallelStyle):
@@ -140,7 +153,7 @@ def _planned(
                 f"The plan gives {pattern!r} the style {style!r}. Pass a plan of torch's styles, "
                 "such as ColwiseParallel(), in shard={'plan': ...}."
             )
-        if not names and not carried:
+        if plan and not names:
             raise ValueError(f"The plan's {pattern!r} names no module of this model.")
         for name in names:
             yield from _for_layer(name, modules[name], style)
