@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import halfstep
 from halfstep._ranks import calls
 from halfstep._ranks.faults import PeerError, waiting
-from halfstep.backends._fsdp_calls import CheckedCalls
+from halfstep.backends._sharding.calls import CheckedCalls
 
 
 class OwnShare(IterableDataset):

@@ -6,8 +6,8 @@ import torch
 import transformers
 from torch import nn
 
-from halfstep.backends._fsdp_units import choose_units
 from halfstep.backends._shard_options import ShardOptions
+from halfstep.backends._sharding.units import choose_units
 
 
 def units_of(model):

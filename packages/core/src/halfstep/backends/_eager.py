@@ -118,9 +118,9 @@ class EagerBackend:
         if self.collectives.world_size == 1:
             return SoloReducer()
         if shard or any(map(is_sharded, module.parameters())):
-            from halfstep.backends._fsdp import ShardReducer
-            from halfstep.backends._fsdp_model import sharding_of
-            from halfstep.backends._mesh import Ranks
+            from halfstep.backends._sharding.mesh import Ranks
+            from halfstep.backends._sharding.model import sharding_of
+            from halfstep.backends._sharding.reducer import ShardReducer
 
             options = parse_shard(shard)
             layout = options.layout(self.collectives.world_size)

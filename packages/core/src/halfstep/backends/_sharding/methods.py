@@ -14,9 +14,9 @@ from torch import nn
 
 from halfstep._ranks.exchange import exchange
 from halfstep._tree import tensors_in
-from halfstep.backends._fsdp_calls import CheckedCalls
-from halfstep.backends._fsdp_internals import Unit
-from halfstep.backends._mesh import Ranks
+from halfstep.backends._sharding.calls import CheckedCalls
+from halfstep.backends._sharding.internals import Unit
+from halfstep.backends._sharding.mesh import Ranks
 
 _DONE = -1
 

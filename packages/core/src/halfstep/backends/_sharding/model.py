@@ -12,15 +12,16 @@ from torch.distributed.tensor import distribute_tensor
 from halfstep._errors import HalfstepError
 from halfstep._shards import is_sharded
 from halfstep._tree import map_tensors
-from halfstep.backends import _filling, _fsdp_methods, _tensor_parallel
-from halfstep.backends._fsdp_calls import CheckedCalls
-from halfstep.backends._fsdp_internals import Unit
-from halfstep.backends._fsdp_removal import Traces
-from halfstep.backends._fsdp_units import choose_units, has_forward, left_whole
-from halfstep.backends._mesh import Ranks
+from halfstep.backends import _filling
 from halfstep.backends._reducers import copy_from_main
 from halfstep.backends._repair import Repair, adopt
 from halfstep.backends._shard_options import SHARDING, ShardOptions
+from halfstep.backends._sharding import methods, tensor_parallel
+from halfstep.backends._sharding.calls import CheckedCalls
+from halfstep.backends._sharding.internals import Unit
+from halfstep.backends._sharding.mesh import Ranks
+from halfstep.backends._sharding.removal import Traces
+from halfstep.backends._sharding.units import choose_units, has_forward, left_whole
 
 
 class Sharding:
@@ -72,7 +73,7 @@ class Sharding:
             on_first_layer()
             self._before_inference()
 
-        return _fsdp_methods.run(method, self.units, self.ranks, self.calls, begin)
+        return methods.run(method, self.units, self.ranks, self.calls, begin)
 
     def drop_copies(self) -> None:
         for unit in self.units:
@@ -122,12 +123,12 @@ class Sharding:
         module, ranks = self.module, self.ranks
         units = choose_units(module, self.options, self._keep_fp32)
         whole = left_whole(module, units)
-        styles = _tensor_parallel.choose_styles(module, self.options, whole)
+        styles = tensor_parallel.choose_styles(module, self.options, whole)
         if self._traces is not None:
             self._traces.remove()
         values = self._empty_out(whole)
         if styles:
-            _tensor_parallel.apply(module, styles, ranks.tensor_mesh)
+            tensor_parallel.apply(module, styles, ranks.tensor_mesh)
         self._shard(units, whole)
         return values
 

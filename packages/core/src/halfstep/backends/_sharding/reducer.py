@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from halfstep._protocols import GradientSlot
 from halfstep._ranks.faults import waiting
-from halfstep.backends._fsdp_internals import Slot
-from halfstep.backends._fsdp_model import Sharding
 from halfstep.backends._reducers import beside_the_model, copy_from_main
-from halfstep.backends._tensor_parallel import require_equal_gradients
+from halfstep.backends._sharding.internals import Slot
+from halfstep.backends._sharding.model import Sharding
+from halfstep.backends._sharding.tensor_parallel import require_equal_gradients
 
 
 class ShardReducer:
