@@ -84,7 +84,7 @@ class Unit(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.gathers = 0
+        self.gathers, self.mesh_info = 0, types.SimpleNamespace(shard_mesh_size=2)
 
         def queue(output):
             self.gathers += 1
