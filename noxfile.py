@@ -19,6 +19,8 @@ from tools.run import ENVIRONMENTS, python_in  # noqa: E402
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["test"]
 
+# The latest release. After making one, put its commit here, in full.
+RELEASED = "d8a642d8110d1f6223fdd62746c55ffb45e84517"
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 TORCH = {
     "main": ["torch==2.13.0"],
@@ -103,7 +105,7 @@ def platform(session):
 @nox.session
 def slow(session):
     """The tests that download models, compile, or install the packages."""
-    python = environment(session, "main", *PYTEST, *PARTNERS, *RELEASE)
+    python = environment(session, "main", *PYTEST, *LINTERS, *PARTNERS, *RELEASE)
     pytest(session, python, "-m", "slow and not xla and not ipex and not gpu")
 
 
@@ -190,13 +192,13 @@ def release(session):
 
 @nox.session
 def api(session):
-    """Fail if the public API breaks a program written against `-- COMMIT`, or the last tag."""
-    tags = session.run("git", "tag", "--merged", "HEAD", "--sort=-creatordate", silent=True)
-    bases = session.posargs or tags.split()
-    if not bases:
-        session.skip("there is no release tag yet; name a commit after --")
+    """Fail if the public API breaks a program written against the release, or `-- COMMIT`."""
+    base = session.posargs[0] if session.posargs else RELEASED
+    present = ["git", "rev-parse", "--quiet", "--verify", f"{base}^{{commit}}"]
+    if not session.run(*present, silent=True, success_codes=[0, 1]):
+        session.run("git", "fetch", "--no-tags", "origin", base)  # a shallow clone lacks it
     python = environment(session, "main", *RELEASE)
     for package in PACKAGES:
         source = os.path.relpath(package / "src", ROOT)
         (module,) = (path.parent.name for path in (package / "src").glob("*/__init__.py"))
-        session.run(python, "-m", "griffe", "check", module, "-s", source, "--against", bases[0])
+        session.run(python, "-m", "griffe", "check", module, "-s", source, "--against", base)

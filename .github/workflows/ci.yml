@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, slow, xla, ipex, evidence, transformer-engine, release]
+        target: [test, slow, xla, ipex, evidence, transformer-engine, api, release]
         python: ["3.11"]
         include:
           - { target: "compatibility(python3.10)", python: "3.10" }
@@ -43,17 +43,3 @@ jobs:
         with:
           python-version: "3.11"
       - run: python tools/run.py platform
-
-  api:
-    if: github.event_name == 'pull_request'
-    runs-on: ubuntu-latest
-    steps:
-      - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
-      - run: python tools/run.py api -- "$BASE"
-        env:
-          BASE: ${{ github.event.pull_request.base.sha }}
