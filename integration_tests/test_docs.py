@@ -31,7 +31,8 @@ def each_of(pages):
     )
 
 
-@each_of(filter(samples, PAGES))
+# test_recipes.py runs the recipes, and checks their results too.
+@each_of(page for page in PAGES if samples(page) and page.name != "recipes.md")
 def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "__main__", module := types.ModuleType("__main__"))
