@@ -15,9 +15,15 @@ from halfstep.backends._registry import get_backend, list_backends
 
 if TYPE_CHECKING:
     from halfstep._audit import AuditReport, audit
+    from halfstep._data.loader import PreparedLoader
+    from halfstep._loop.scheduler import PreparedScheduler
     from halfstep._ranks.launch import launch
     from halfstep._runtime.empty import empty_weights
+    from halfstep._runtime.optimizer import PreparedOptimizer
     from halfstep._runtime.runtime import Runtime
+    from halfstep._step.verdict import StepResult
+
+    __version__: str
 
 __all__ = [
     "AuditReport",
@@ -28,8 +34,12 @@ __all__ = [
     "Collectives",
     "DivergenceError",
     "HalfstepError",
+    "PreparedLoader",
+    "PreparedOptimizer",
+    "PreparedScheduler",
     "Runtime",
     "Scaler",
+    "StepResult",
     "audit",
     "empty_weights",
     "get_backend",
@@ -39,20 +49,26 @@ __all__ = [
 
 _ON_DEMAND = {
     "AuditReport": "_audit",
+    "PreparedLoader": "_data.loader",
+    "PreparedOptimizer": "_runtime.optimizer",
+    "PreparedScheduler": "_loop.scheduler",
     "Runtime": "_runtime.runtime",
+    "StepResult": "_step.verdict",
     "audit": "_audit",
     "empty_weights": "_runtime.empty",
     "launch": "_ranks.launch",
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name in _ON_DEMAND:
-        module = importlib.import_module(f"halfstep.{_ON_DEMAND[name]}")
-        return globals().setdefault(name, getattr(module, name))
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("halfstep")
-    raise AttributeError(f"module 'halfstep' has no attribute {name!r}")
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name in _ON_DEMAND:
+            module = importlib.import_module(f"halfstep.{_ON_DEMAND[name]}")
+            return globals().setdefault(name, getattr(module, name))
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("halfstep")
+        raise AttributeError(f"module 'halfstep' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

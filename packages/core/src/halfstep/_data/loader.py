@@ -6,7 +6,7 @@ import functools
 import time
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -358,10 +358,12 @@ class PreparedLoader(DataLoader[Any]):
     def _prepared_from(self) -> DataLoader[Any]:
         return self._loader
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "_loader" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._loader, name)
+    if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "_loader" or name.startswith("__"):
+                raise AttributeError(name)
+            return getattr(self._loader, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_"):

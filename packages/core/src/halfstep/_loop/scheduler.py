@@ -1,13 +1,13 @@
 """The prepared scheduler: the user's scheduler, which ticks only after an applied update."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from halfstep._errors import HalfstepError
 from halfstep._loop.stepper import Stepper
+from halfstep._typing import AnyScheduler
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -74,7 +74,7 @@ class Ticker:
         return Ticker, (self.catch_up(), self._optimizer)
 
 
-class PreparedScheduler(LRScheduler):
+class PreparedScheduler(AnyScheduler):
     _ticker: Ticker
 
     def __init__(self, scheduler: Any) -> None:
@@ -100,17 +100,19 @@ class PreparedScheduler(LRScheduler):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.scheduler.load_state_dict(state_dict)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("_ticker", "scheduler") or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.scheduler, name)
+    if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "scheduler":
-            self._ticker.catch_up()
-            self._ticker.scheduler = value
-        else:
-            setattr(self.scheduler, name, value)
+        def __getattr__(self, name: str) -> Any:
+            if name in ("_ticker", "scheduler") or name.startswith("__"):
+                raise AttributeError(name)
+            return getattr(self.scheduler, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name == "scheduler":
+                self._ticker.catch_up()
+                self._ticker.scheduler = value
+            else:
+                setattr(self.scheduler, name, value)
 
     def __repr__(self) -> str:
         return f"Prepared({self.scheduler!r})"

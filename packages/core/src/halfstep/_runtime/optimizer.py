@@ -1,7 +1,7 @@
 """The prepared optimizer: the user's optimizer, stepped once per window."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
@@ -11,6 +11,7 @@ from halfstep._loop.adapter import LoopAdapter
 from halfstep._loop.closure import step_with_closure
 from halfstep._loop.in_backward import updates_in_backward
 from halfstep._step.verdict import StepResult
+from halfstep._typing import AnyOptimizer
 
 
 def _inner(name: str) -> Any:
@@ -20,7 +21,7 @@ def _inner(name: str) -> Any:
     )
 
 
-class PreparedOptimizer(Optimizer):
+class PreparedOptimizer(AnyOptimizer):
     """It has no state of its own, so whatever it does not define, hooks too, is the inner one's."""
 
     state = _inner("state")
@@ -99,10 +100,12 @@ class PreparedOptimizer(Optimizer):
             self._loop.remove_optimizer(self._stepper)
         self._loop = self._on_change = None
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("_stepper", "optimizer") or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.optimizer, name)
+    if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("_stepper", "optimizer") or name.startswith("__"):
+                raise AttributeError(name)
+            return getattr(self.optimizer, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         engine = self._stepper.engine

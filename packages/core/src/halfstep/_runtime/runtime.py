@@ -6,10 +6,10 @@ import math
 import numbers
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from halfstep._checkpoint.job import Job
 from halfstep._data.metrics import Metrics
+from halfstep._errors import HalfstepError
 from halfstep._loop import clips
 from halfstep._loop.adapter import Accumulate, LoopAdapter
 from halfstep._loop.in_backward import backward_and_update, updates_in_backward
@@ -25,6 +26,7 @@ from halfstep._protocols import Backend, ReduceOp, Scaler, optional
 from halfstep._ranks import operations
 from halfstep._ranks.gather import Gather
 from halfstep._ranks.layout import Layout
+from halfstep._runtime import accelerate
 from halfstep._runtime.model import unwrap
 from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.prepare import ModelOptions, Preparer
@@ -32,13 +34,21 @@ from halfstep._runtime.scaler import CurrentScaler
 from halfstep._runtime.weights import check_precision, parse_weights
 from halfstep._text import suggest
 from halfstep._tree import tensors_in
-from halfstep.backends._registry import get_backend, option_names, resolve
+from halfstep.backends._registry import get_backend, option_names, resolve, unknown_options
 from halfstep.backends._shard_options import parse_shard
 
 if TYPE_CHECKING:
     from halfstep._checkpoint.checkpointer import Checkpointer
+    from halfstep._runtime.overloads import Prepare
 
 T = TypeVar("T")
+Model = TypeVar("Model", bound=nn.Module)
+Tensors = TypeVar("Tensors", bound=Tensor | Sequence[Tensor] | Mapping[Any, Tensor])
+
+
+def _with_overloads(prepare: Callable[..., Any]) -> "Prepare":
+    """Type checkers see one signature for each order of objects."""
+    return cast("Prepare", prepare)
 
 
 class Runtime:
@@ -131,19 +141,26 @@ class Runtime:
             self._loop.require_closed_windows()
             self._loop.resize(value)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """A setting that is assigned would be silently ignored. Other names are the user's."""
-        if not name.startswith("_") and name != "accumulate":
-            backend_class = type(vars(self).get("_backend"))
-            if name in option_names(Runtime) | option_names(backend_class):
-                raise AttributeError(
-                    f"{name} is fixed when the Runtime is made: pass Runtime({name}=...). Only "
-                    "accumulate can be set later."
-                )
-            if hint := suggest(name, ["accumulate"], cutoff=0.85):
-                raise AttributeError(f"A Runtime has no setting {name!r}.{hint}")
-        super().__setattr__(name, value)
+    if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
+        def __setattr__(self, name: str, value: Any) -> None:
+            """A setting that is assigned would be silently ignored. Other names are the user's."""
+            if not name.startswith("_") and name != "accumulate":
+                backend_class = type(vars(self).get("_backend"))
+                if name in option_names(Runtime) | option_names(backend_class):
+                    raise AttributeError(
+                        f"{name} is fixed when the Runtime is made: pass Runtime({name}=...). Only "
+                        "accumulate can be set later."
+                    )
+                if hint := suggest(name, ["accumulate"], cutoff=0.85):
+                    raise AttributeError(f"A Runtime has no setting {name!r}.{hint}")
+            super().__setattr__(name, value)
+
+        def __getattr__(self, name: str) -> Any:
+            accelerate.refuse_member(name)
+            return super().__getattribute__(name)  # raises the usual error, or a property's own
+
+    @_with_overloads
     def prepare(
         self, *objects: Any, close_window: bool | None = None, split: bool | None = None
     ) -> Any:
@@ -159,7 +176,7 @@ class Runtime:
         """Forget prepared objects, so that their memory can go and checkpoints leave them out."""
         self._preparer.release(objects)
 
-    def unwrap(self, model: nn.Module) -> Any:
+    def unwrap(self, model: Model) -> Model:
         """The module inside a prepared model."""
         return unwrap(model)
 
@@ -278,11 +295,29 @@ class Runtime:
         """The main rank runs the block, and then the others do."""
         return operations.main_first(self._backend.collectives)
 
+    @overload
+    def reduce(self, value: Tensors, op: ReduceOp = "mean") -> Tensors: ...
+    @overload
+    def reduce(self, value: int, op: Literal["sum", "min", "max"]) -> int: ...
+    @overload
+    def reduce(self, value: float, op: ReduceOp = "mean") -> float: ...
+    @overload
+    def reduce(self, value: object, op: ReduceOp = "mean") -> Any: ...
     def reduce(self, value: Any, op: ReduceOp = "mean") -> Any:
         # Peers count once. Their extremes are safe to include, and a flag may be set on just one.
         ranks = self._backend.collectives if op in ("min", "max") else self._streams
         return operations.reduce(ranks, self.device, value, op)
 
+    @overload
+    def gather(
+        self, value: Tensors, *, grad: bool | None = ..., pad: float | None = ...
+    ) -> Tensors: ...
+    @overload
+    def gather(
+        self, value: float, *, grad: bool | None = ..., pad: float | None = ...
+    ) -> Tensor: ...
+    @overload
+    def gather(self, value: object, *, grad: bool | None = ..., pad: float | None = ...) -> Any: ...
     def gather(self, value: Any, *, grad: bool | None = None, pad: float | None = None) -> Any:
         """Concatenate the ranks' tensors, whose lengths may differ.
 
@@ -297,12 +332,20 @@ class Runtime:
             gathers.warn_of_lost_gradient(value)
         return gathered
 
-    def gather_objects(self, value: Any) -> list[Any]:
+    def gather_objects(self, value: T) -> list[T]:
         return operations.gather_objects(self._backend.collectives, value)
 
+    @overload
+    def broadcast(self, value: None, source: int = 0) -> Any: ...
+    @overload
+    def broadcast(self, value: T | None, source: int = 0) -> T: ...
     def broadcast(self, value: Any, source: int = 0) -> Any:
         return operations.broadcast(self._backend.collectives, self.device, value, source)
 
+    @overload
+    def gather_for_metrics(self, value: Tensors, *, pad: float | None = None) -> Tensors: ...
+    @overload
+    def gather_for_metrics(self, value: object, *, pad: float | None = None) -> Any: ...
     def gather_for_metrics(self, value: Any, *, pad: float | None = None) -> Any:
         """Like `gather`, without the repeats that even out a prepared loader's last round."""
         return self._metrics.gather(self._job.loaders, value, pad)
@@ -398,12 +441,18 @@ def _backend_from(
     backend: object, precision: object, options: dict[str, Any], shard: bool
 ) -> Backend:
     if backend is None or isinstance(backend, str):
-        name, backend_class = resolve(backend, precision)
+        try:
+            name, backend_class = resolve(backend, precision)
+        except HalfstepError:
+            accelerate.refuse_keywords(options)  # a ported script names no backend yet
+            raise
+        accelerate.refuse_keywords(unknown_options(backend_class, options))
         defaults = optional(backend_class, "shard_options") if shard else {}
         return get_backend(name, precision=precision, **{**defaults, **options})
     if isinstance(backend, type) or not isinstance(backend, Backend):
         raise TypeError(f"backend must be a name or a Backend instance, not {backend!r}.")
     if options:
+        accelerate.refuse_keywords(options)
         raise TypeError(f"This backend is already made. Pass {sorted(options)} to get_backend.")
     if precision is not None and parse_precision(precision) != backend.precision:
         raise ValueError(f"This backend was made for {backend.precision}, not {precision}.")

@@ -102,7 +102,10 @@ def _load(name: str) -> Any:
         absent = not_installed()
         if name in absent:
             raise BackendNotFoundError(f"The {name} backend is not installed. Run {absent[name]}.")
-        nearest = suggest(name, [*entry_points, *absent])
+        names = [*entry_points, *absent]
+        # A whole word in common says more than letters do.
+        kin = [each for each in names if set(each.split("-")) >= set(name.split("-"))]
+        nearest = suggest(name, kin, cutoff=0) or suggest(name, names)
         raise BackendNotFoundError(f"No backend is named {name!r}.{nearest} {_installed()}")
     if len(entry_points[name]) > 1:
         owners = sorted(each.dist.name if each.dist else each.value for each in entry_points[name])
@@ -184,11 +187,15 @@ def _passes_keywords_on(parameters: list[inspect.Parameter]) -> bool:
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
-def _check_options(name: str, backend_class: Any, options: dict[str, Any]) -> None:
+def unknown_options(backend_class: Any, options: dict[str, Any]) -> list[str]:
     if all(map(_passes_keywords_on, _signatures(backend_class))):
-        return  # it takes any keyword, and judges them itself
-    known = option_names(backend_class) - {"precision"}
-    for option in sorted(options.keys() - known):
+        return []  # it takes any keyword, and judges them itself
+    return sorted(options.keys() - option_names(backend_class))
+
+
+def _check_options(name: str, backend_class: Any, options: dict[str, Any]) -> None:
+    for option in unknown_options(backend_class, options):
+        known = option_names(backend_class) - {"precision"}
         raise TypeError(
             f"The {name} backend has no option {option!r}.{suggest(option, known)} "
             f"Its options: {', '.join(sorted(known)) or 'none'}."

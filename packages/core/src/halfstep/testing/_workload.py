@@ -92,7 +92,7 @@ class Loop:
         **options: Any,
     ) -> None:
         self.rt = Runtime(backend, scaler={"init_scale": INIT_SCALE}, **options)
-        model = copy.deepcopy(start)
+        model: Any = copy.deepcopy(start)
         stepper = optimizer(model.parameters())
         scheduler = torch.optim.lr_scheduler.ExponentialLR(stepper, 0.93)
         self.model, self.optimizer, self.scheduler = self.rt.prepare(model, stepper, scheduler)
@@ -138,7 +138,7 @@ def plain_updates(
 
 @contextmanager
 def shared_folder(rt: Runtime) -> Iterator[str]:
-    folder = rt.gather_objects(tempfile.mkdtemp() if rt.is_main else None)[0]
+    folder = rt.gather_objects(tempfile.mkdtemp() if rt.is_main else "")[0]
     try:
         yield folder
         rt.barrier()
