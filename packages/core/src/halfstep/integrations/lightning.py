@@ -199,6 +199,9 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
 class _HeldScheduler(PreparedScheduler):
     """It leaves a tick out if every update since the last tick was skipped."""
 
+    _window: Window
+    _updates: int
+
     def __init__(self, scheduler: Any, window: Window) -> None:
         super().__init__(scheduler)
         vars(self).update(_window=window, _updates=window.updates)
