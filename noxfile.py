@@ -19,8 +19,12 @@ from tools.run import ENVIRONMENTS, python_in  # noqa: E402
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["test"]
 
-# The latest release. After making one, put its commit here, in full.
+# The latest release. After making one, put its commit here, in full, and empty the list below.
 RELEASED = "d8a642d8110d1f6223fdd62746c55ffb45e84517"
+HARMLESS_API_CHANGES = (
+    # None keeps the floor of 512, and also leaves in bf16 the layers that fp8 would slow down.
+    "CudaFp8Backend.__init__(min_features): Parameter default was changed: 512 -> None",
+)
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 TORCH = {
     "main": ["torch==2.13.0"],
@@ -194,11 +198,15 @@ def release(session):
 def api(session):
     """Fail if the public API breaks a program written against the release, or `-- COMMIT`."""
     base = session.posargs[0] if session.posargs else RELEASED
-    present = ["git", "rev-parse", "--quiet", "--verify", f"{base}^{{commit}}"]
-    if not session.run(*present, silent=True, success_codes=[0, 1]):
+    ask = {"silent": True, "success_codes": [0, 1]}
+    if not session.run("git", "rev-parse", "--quiet", "--verify", f"{base}^{{commit}}", **ask):
         session.run("git", "fetch", "--no-tags", "origin", base)  # a shallow clone lacks it
     python = environment(session, "main", *RELEASE)
+    findings = []
     for package in PACKAGES:
         source = os.path.relpath(package / "src", ROOT)
         (module,) = (path.parent.name for path in (package / "src").glob("*/__init__.py"))
-        session.run(python, "-m", "griffe", "check", module, "-s", source, "--against", base)
+        check = ["griffe", "check", module, "-s", source, "--against", base, "--no-color"]
+        findings += session.run(python, "-m", *check, **ask).splitlines()
+    if breaks := [line for line in findings if not line.endswith(HARMLESS_API_CHANGES)]:
+        session.error("\n".join(breaks))
