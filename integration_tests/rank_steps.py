@@ -1,8 +1,8 @@
 """Scenarios that every rank runs, each against plain fp32 PyTorch on all the ranks' data."""
 
 import copy
+import functools
 import math
-import traceback
 
 import torch
 import torch.distributed as dist
@@ -312,7 +312,7 @@ def fused_adamw(options):
 LAYOUTS = {"ddp": {}, "shard": {"shard": True}}
 SCENARIOS = {
     **{
-        f"{scenario.__name__}-{layout}-{precision}": (scenario, precision, options)
+        f"{scenario.__name__}-{layout}-{precision}": functools.partial(scenario, precision, options)
         for scenario in (
             unequal_weights_and_clipping,
             clipping_by_hand,
@@ -327,13 +327,15 @@ SCENARIOS = {
         for precision in ("fp32", "bf16", "fp16")
     },
     **{
-        f"{scenario.__name__}-{layout}": (scenario, options)
+        f"{scenario.__name__}-{layout}": functools.partial(scenario, options)
         for scenario in (one_reduction_per_window, fused_adamw)
         for layout, options in LAYOUTS.items()
     },
-    "cast_parameters": (ties_and_unused_parameters, "fp16", {"shard": {"cast_parameters": True}}),
+    "cast_parameters": functools.partial(
+        ties_and_unused_parameters, "fp16", {"shard": {"cast_parameters": True}}
+    ),
     **{
-        scenario.__name__: (scenario,)
+        scenario.__name__: scenario
         for scenario in (
             unfreezing_and_reentrant_checkpoints,
             batch_norm_statistics_agree_and_one_rank_can_evaluate,
@@ -347,15 +349,3 @@ SCENARIOS = {
         )
     },
 }
-
-
-def run_all():
-    """The traceback of each scenario that failed on this rank, and None for the others."""
-    keeps_the_group_open, outcomes = runtime("fp32"), {}
-    for name, (scenario, *arguments) in SCENARIOS.items():
-        try:
-            outcomes[name] = scenario(*arguments)
-        except Exception:
-            outcomes[name] = traceback.format_exc()
-    keeps_the_group_open.close()
-    return outcomes

@@ -4,11 +4,14 @@ import functools
 import importlib
 import tempfile
 import traceback
+import warnings
 from contextlib import contextmanager
 
 import pytest
 
 import halfstep
+
+_SKIPPED = "Skipped: "
 
 
 class Scenarios(dict):
@@ -33,23 +36,38 @@ def shared_folder():
         ranks.barrier()
 
 
-def run_all(module, names):
+def fail_on_warnings():
+    warnings.filterwarnings("error", category=UserWarning)
+    warnings.filterwarnings("ignore", module="torch")
+
+
+def run_all(module, names, set_up):
     """The traceback of each scenario that failed on this rank."""
     scenarios, failures = importlib.import_module(module).SCENARIOS, {}
     keeps_the_group_open = halfstep.Runtime("cpu-bf16", timeout=60)
     for name in names:
         try:
+            set_up()
             scenarios[name]()
+        except pytest.skip.Exception as reason:
+            failures[name] = f"{_SKIPPED}{reason}"
         except (Exception, pytest.fail.Exception):
             failures[name] = traceback.format_exc()
     keeps_the_group_open.close()
     return failures
 
 
-def launched(request, module, ranks):
+def launched(request, module, ranks, set_up=lambda: None):
     """By scenario, the first failure among those that this pytest run has selected."""
     items = (item for item in request.session.items if item.module is request.module)
     chosen = {item.callspec.params.get("name") for item in items if hasattr(item, "callspec")}
     names = [name for name in module.SCENARIOS if name in chosen]
-    outcomes = halfstep.launch(run_all, ranks, (module.__name__, names))
+    outcomes = halfstep.launch(run_all, ranks, (module.__name__, names, set_up))
     return {name: text for failures in reversed(outcomes) for name, text in failures.items()}
+
+
+def require_success(failures, name):
+    if failures.get(name, "").startswith(_SKIPPED):
+        pytest.skip(failures[name].removeprefix(_SKIPPED))
+    if name in failures:
+        pytest.fail(failures[name], pytrace=False)

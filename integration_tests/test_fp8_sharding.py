@@ -1,6 +1,6 @@
 import pytest
 from fp8_helpers import error
-from scenario_runs import launched
+from scenario_runs import launched, require_success
 
 import halfstep
 
@@ -15,8 +15,7 @@ def failures(request):
 
 @pytest.mark.parametrize("name", fp8_sharding_ranks.SCENARIOS)
 def test_scenario(failures, name):
-    if name in failures:
-        pytest.fail(failures[name], pytrace=False)
+    require_success(failures, name)
 
 
 def test_meshes_gather_in_fp8_and_make_the_same_update():

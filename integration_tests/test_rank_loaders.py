@@ -4,8 +4,6 @@ import functools
 import itertools
 import random
 import tempfile
-import traceback
-import warnings
 
 import pytest
 import resumed_loops
@@ -24,6 +22,7 @@ from loader_helpers import (
 )
 from loops import assert_same_update, batches, micro_step, mlp, plain_updates
 from loops import prepared as prepared_job
+from scenario_runs import fail_on_warnings, launched, require_success
 from torch.utils import data
 from torch.utils.data import DataLoader
 
@@ -265,30 +264,11 @@ SCENARIOS = {
 }
 
 
-def run_all():
-    """The traceback of each scenario that failed on this rank, and None for the others."""
-    keeps_the_group_open, outcomes = halfstep.Runtime("cpu-bf16", timeout=60), {}
-    warnings.filterwarnings("error", category=UserWarning)
-    warnings.filterwarnings("ignore", module="torch")
-    for name, scenario in SCENARIOS.items():
-        try:
-            outcomes[name] = scenario()
-        except pytest.skip.Exception:
-            outcomes[name] = "skipped"
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = traceback.format_exc()
-    keeps_the_group_open.close()
-    return outcomes
-
-
 @pytest.fixture(scope="module")
-def outcomes():
-    return halfstep.launch(run_all, 2)
+def failures(request):
+    return launched(request, request.module, 2, fail_on_warnings)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_scenario(outcomes, name):
-    failures = [by_rank[name] for by_rank in outcomes if by_rank[name]]
-    if "skipped" in failures:
-        pytest.skip("needs datasets")
-    assert not failures, failures[0]
+def test_scenario(failures, name):
+    require_success(failures, name)

@@ -1,8 +1,6 @@
 """Loop shapes and changing models on two ranks, replicated and sharded."""
 
 import functools
-import traceback
-import warnings
 
 import changing_models
 import loop_shapes
@@ -10,8 +8,7 @@ import pytest
 import torch
 from loops import assert_same_update, batches, joined, loss_of, mlp, plain_updates, prepared, sgd
 from rank_steps import collectives_in
-
-import halfstep
+from scenario_runs import fail_on_warnings, launched, require_success
 
 LAYOUTS = {"ddp": {}, "shard": {"shard": True}}
 KEPT_GATHERED = {"shard": {"reshard_after_forward": False, "cast_parameters": True}}
@@ -118,27 +115,16 @@ SCENARIOS = {
 }
 
 
-def run_all():
-    """The traceback of each scenario that failed on this rank, and None for the others."""
-    keeps_the_group_open, outcomes = halfstep.Runtime("cpu-bf16", timeout=20), {}
-    warnings.filterwarnings("error", category=UserWarning)
-    warnings.filterwarnings("ignore", module="torch")
-    for name, scenario in SCENARIOS.items():
-        try:
-            torch.manual_seed(0)
-            outcomes[name] = scenario()
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = traceback.format_exc()
-    keeps_the_group_open.close()
-    return outcomes
+def set_up():
+    fail_on_warnings()
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="module")
-def outcomes():
-    return halfstep.launch(run_all, 2)
+def failures(request):
+    return launched(request, request.module, 2, set_up)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_scenario(outcomes, name):
-    failures = [by_rank[name] for by_rank in outcomes if by_rank[name]]
-    assert not failures, failures[0]
+def test_scenario(failures, name):
+    require_success(failures, name)

@@ -1,15 +1,13 @@
 import pytest
-from rank_steps import SCENARIOS, run_all
-
-import halfstep
+import rank_steps
+from scenario_runs import launched, require_success
 
 
 @pytest.fixture(scope="module", params=[2, 3], ids="{}ranks".format)
-def outcomes(request):
-    return halfstep.launch(run_all, request.param)
+def failures(request):
+    return launched(request, rank_steps, request.param)
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_scenario(outcomes, name):
-    failures = [by_rank[name] for by_rank in outcomes if by_rank[name]]
-    assert not failures, failures[0]
+@pytest.mark.parametrize("name", rank_steps.SCENARIOS)
+def test_scenario(failures, name):
+    require_success(failures, name)

@@ -1,6 +1,6 @@
 import pytest
 import sharding_ranks
-from scenario_runs import launched
+from scenario_runs import launched, require_success
 
 
 @pytest.fixture(scope="module")
@@ -10,5 +10,4 @@ def failures(request):
 
 @pytest.mark.parametrize("name", sharding_ranks.SCENARIOS)
 def test_scenario(failures, name):
-    if name in failures:
-        pytest.fail(failures[name], pytrace=False)
+    require_success(failures, name)
