@@ -18,6 +18,7 @@ from halfstep._checkpoint import generators
 from halfstep._precision import AUTOCAST_DTYPES, Precision
 from halfstep._runtime.keep_fp32 import HALF_DTYPES, run_in_fp32, widen
 from halfstep._shards import is_sharded
+from halfstep._step.backward import nodes_behind
 from halfstep._tree import map_tensors, tensors_in
 from halfstep.backends._cpu_fp16 import complete_autocast
 
@@ -206,14 +207,7 @@ def _backward(loss: Tensor, own: Collection[Tensor]) -> None:
     """Backward, after which tensors from outside the model have the gradients that they had."""
     known = {id(tensor) for tensor in own}
     outsiders = []
-    waiting: list[Any] = [loss.grad_fn]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        waiting += [following for following, _ in node.next_functions]
+    for node in nodes_behind([loss]):
         if hasattr(node, "variable") and id(node.variable) not in known:
             outsiders.append((node.variable, node.variable.grad))
             node.variable.grad = None
