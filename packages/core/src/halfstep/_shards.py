@@ -6,7 +6,7 @@ import sys
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Box = tuple[slice, ...]
 """A block of a tensor: one slice for each dimension, with a start and a stop."""
@@ -33,6 +33,8 @@ def is_sharded(tensor: object) -> bool:
 
 def local_part(tensor: Any) -> Tensor:
     """This rank's shard of a DTensor, or any other tensor, once its values have arrived."""
+    if type(tensor) in (Tensor, nn.Parameter):  # Each update asks this of every parameter.
+        return cast(Tensor, tensor)
     if is_sharded(tensor):
         with torch.no_grad():  # or to_local takes a view, which a subclass may lack
             tensor = tensor.to_local()

@@ -64,7 +64,7 @@ def _fits(optimizer: Optimizer, group: Group, device: torch.device) -> bool:
             return False
         if gradient.layout is not torch.strided or not _is_dense(parameter):
             return False
-        if not is_plain(parameter) or (is_sharded(parameter) and not takes_shards):
+        if not is_plain(parameter) or (not takes_shards and is_sharded(parameter)):
             return False
         state, strides = optimizer.state.get(parameter, {}), parameter.stride()
         for name, value in (("gradient", gradient), *state.items()):
