@@ -90,7 +90,8 @@ def whole(model):
 
 @SCENARIOS.add()
 def tensorboard():
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     ticks, real = itertools.count(step=0.5), time.perf_counter
 
     def clock():
@@ -103,7 +104,7 @@ def tensorboard():
     losses, samples = zip(*train(model, windows(data, rt), sgd(model)), strict=True)
 
     assert len(os.listdir("runs/logs")) == 1
-    log = events.EventAccumulator("runs/logs").Reload()
+    log = EventAccumulator("runs/logs").Reload()
     assert [event.step for event in log.Scalars("loss")] == list(range(1, len(losses) + 1))
     assert [event.value for event in log.Scalars("loss")] == pytest.approx(losses, rel=1e-5)
     assert [event.value / 2 for event in log.Scalars("samples per second")] == list(samples)
@@ -161,6 +162,10 @@ def average_of_bf16_weights(layout):
     assert hasattr(next(average.parameters()), "device_mesh") == (
         layout == "sharded" and rt.world_size > 1
     )
+
+    (plain := two_layers()).load_state_dict(whole(average))
+    with torch.no_grad():
+        assert_close(average(ours["x"]), plain(ours["x"]), rtol=0, atol=0.02)  # it runs in bf16
 
     rt.save("saved")
     ours["update_average"]()

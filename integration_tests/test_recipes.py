@@ -1,8 +1,5 @@
 """The recipes give plain PyTorch's results, on one rank and on two."""
 
-import contextlib
-import os
-
 import pytest
 import recipe_checks
 import scenario_runs
@@ -12,9 +9,8 @@ every_recipe = pytest.mark.parametrize("name", recipe_checks.SCENARIOS)
 
 @pytest.fixture(scope="module")
 def failures(request, tmp_path_factory):
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.chdir, os.getcwd())
-        os.chdir(tmp_path_factory.mktemp("recipes"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("recipes"))
         return scenario_runs.launched(request, recipe_checks, 2)
 
 
