@@ -29,7 +29,7 @@ def untied():
 
 
 def qwen3():
-    return small.llama("Qwen3", intermediate_size=50)  # which its shards divide unevenly
+    return small.llama("Qwen3")
 
 
 def lora():
@@ -152,6 +152,21 @@ def streams_generate_different_lengths_from_a_copy(build, mesh):
     settings = {"input_ids": small.tokens(2, rt.data_rank), "min_new_tokens": length}
     settings["max_new_tokens"] = length
     assert torch.equal(model.generate(**settings), plain.generate(**settings))
+
+
+@scenario()
+def uneven_shards_of_a_cut_weight_load_and_train():
+    """Judged by outputs, since the `full_tensor` of torch 2.8 joins such shards wrongly."""
+    start, data = nn.Sequential(nn.Linear(6, 10), nn.Tanh(), nn.Linear(10, 3)), batches(4, 4)
+    rt = runtime("fp32", shard=with_plan({"tensor": 2}))
+    start.load_state_dict(rt.broadcast(start.state_dict()))
+    model = rt.prepare(nn.Sequential(nn.Linear(6, 10), nn.Tanh(), nn.Linear(10, 3)))
+    model.load_state_dict(start.state_dict())
+    optimizer = rt.prepare(sgd(model))
+    rt.backward(loss_of(model, data[rt.data_rank]))
+    optimizer.step()
+    with torch.no_grad():
+        torch.testing.assert_close(model(data[0][0]), plain_updates(start, [data])(data[0][0]))
 
 
 @scenario()

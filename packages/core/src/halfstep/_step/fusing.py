@@ -34,6 +34,17 @@ def with_fused_kernels(
     return [{**group, "fused": True} for group in groups]
 
 
+def by_mesh(groups: Sequence[Group]) -> list[Group]:
+    """One call of a kernel takes whole tensors, or shards that are spread over the same ranks."""
+    parts: dict[Any, Group] = {}
+    for index, group in enumerate(groups):
+        for parameter in group["params"]:
+            if (key := (index, getattr(parameter, "device_mesh", None))) not in parts:
+                parts[key] = {**group, "params": []}
+            parts[key]["params"].append(parameter)
+    return list(parts.values())
+
+
 @contextlib.contextmanager
 def standing_in(optimizer: Optimizer, groups: list[Group]) -> Iterator[None]:
     own, optimizer.param_groups = optimizer.param_groups, groups

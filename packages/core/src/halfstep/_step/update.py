@@ -62,6 +62,8 @@ class Updater:
         if stock and not fused and self._fuses and bare_step.unwrapped(optimizer):
             chosen = fusing.with_fused_kernels(optimizer, groups, self._backend.device)
             groups, fused = chosen or groups, chosen is not None
+        if fused and window.hidden and bare_step.unwrapped(optimizer):
+            groups = fusing.by_mesh(groups)
         return Route(window, fused, None if groups is own else groups, in_one_pass)
 
     def step(self, route: Route, gradients: Gradients, factor: Number, *args: Any) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep._errors import HalfstepError
-from halfstep._shards import is_sharded
+from halfstep._shards import is_sharded, local_part, own_slices
 from halfstep._step.bare_step import has_torchs_step
 
 
@@ -75,7 +75,12 @@ def follow(state: Tensor, parameter: Tensor) -> Tensor:
     if state.dtype == torch.float16:
         state = state.to(parameter.dtype)
     if is_sharded(parameter) and not is_sharded(state):
-        from torch.distributed.tensor import distribute_tensor
-
-        return distribute_tensor(state, parameter.device_mesh, parameter.placements)  # type: ignore[attr-defined]
+        # torch's distribute_tensor can cut uneven shards otherwise than FSDP does.
+        whole = state.detach().to(
+            parameter.device, copy=True, memory_format=torch.contiguous_format
+        )
+        torch.distributed.broadcast(whole, 0)
+        shard = torch.empty_like(parameter, dtype=state.dtype)
+        local_part(shard).copy_(whole[own_slices(shard)].reshape(local_part(shard).shape))
+        return shard
     return state.to(parameter.device)
