@@ -165,8 +165,7 @@ def uneven_shards_of_a_cut_weight_load_and_train():
     optimizer = rt.prepare(sgd(model))
     rt.backward(loss_of(model, data[rt.data_rank]))
     optimizer.step()
-    with torch.no_grad():
-        torch.testing.assert_close(model(data[0][0]), plain_updates(start, [data])(data[0][0]))
+    torch.testing.assert_close(model(data[0][0]), plain_updates(start, [data])(data[0][0]))
 
 
 @scenario()
