@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import tempfile
 
 import pytest
 import small_transformers as small
@@ -183,8 +184,19 @@ def a_method_that_calls_no_layer_may_run_on_one_rank():
     if rt.is_main:
         assert model.num_parameters() == plain.num_parameters()
         assert isinstance(model.get_input_embeddings().weight, DTensor)
-    with pytest.raises(halfstep.HalfstepError, match=r"without rt\.unwrap"):
-        rt.unwrap(model).save_pretrained("nowhere")
+
+
+@scenario([False], [True])
+def the_unwrapped_model_saves_itself(with_state_dict):
+    rt, model = sharded(plain := small.llama())
+    with tempfile.TemporaryDirectory() as own:
+        folder = rt.broadcast(own)
+        if not with_state_dict:
+            rt.unwrap(model).save_pretrained(folder)
+        elif rt.is_main:
+            rt.unwrap(model).save_pretrained(folder, state_dict=plain.state_dict())
+        if rt.is_main:
+            assert torch.equal(weights(type(plain).from_pretrained(folder)), weights(plain))
 
 
 class Towers(nn.Module):

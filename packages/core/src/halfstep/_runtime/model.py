@@ -136,6 +136,8 @@ class PreparedModel(nn.Module):
         vars(self).update(vars(nn.Module()))
         vars(self).update({name: vars(module)[name] for name in _SHARED})
         del vars(self)["training"]
+        if sharding := vars(module).get(SHARDING):  # so that the unwrapped model saves too
+            sharding.save_pretrained = functools.partial(_save_pretrained, backend)
         self._show_forward()
 
     def _show_forward(self) -> None:
@@ -183,9 +185,7 @@ class PreparedModel(nn.Module):
         link = self._halfstep
         value = getattr(link.module, name)
         if name == "save_pretrained" and inspect.ismethod(value):
-            from halfstep._checkpoint.pretrained import save_pretrained
-
-            saving = functools.partial(save_pretrained, link.backend, link.module)
+            saving = functools.partial(_save_pretrained, link.backend, link.module)
             return functools.update_wrapper(saving, value)
         if inspect.ismethod(value) and value.__self__ is link.module:
             # Methods such as `generate` compute too, so they get the same precision as a call.
@@ -226,6 +226,12 @@ class PreparedModel(nn.Module):
 
     def __bool__(self) -> bool:
         return bool(unwrap(self))
+
+
+def _save_pretrained(backend: Backend, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    from halfstep._checkpoint.pretrained import save_pretrained
+
+    return save_pretrained(backend, module, *args, **kwargs)
 
 
 def unwrap(model: nn.Module) -> Any:

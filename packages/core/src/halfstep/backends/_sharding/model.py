@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,8 @@ class Sharding:
                 "Prepare its children, each as a model."
             )
         self.module, self.ranks, self.options, self._dtype = module, ranks, options, dtype
+        self.save_pretrained: Any = getattr(type(module), "save_pretrained", None)
+        """`rt.prepare` replaces it with one that can save shards."""
         self.units: list[Unit] = []
         self._keep_fp32: Collection[str] = ()
         self._traces: Traces | None = None
@@ -257,8 +259,5 @@ def _deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
     return vars(self)[SHARDING].copy_model(memo)
 
 
-def _save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> NoReturn:
-    raise HalfstepError(
-        "This rank holds only a shard of the model. On every rank, call save_pretrained on the "
-        "model that rt.prepare returned, without rt.unwrap."
-    )
+def _save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return vars(self)[SHARDING].save_pretrained(self, *args, **kwargs)
