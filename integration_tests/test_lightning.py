@@ -103,6 +103,21 @@ def test_a_step_that_returns_none_and_a_second_fit_are_as_in_lightning():
     assert_same_weights(*modules, atol=1e-3)
 
 
+def test_a_layer_that_is_unfrozen_later_trains():
+    class Unfreezing(Module):
+        def configure_optimizers(self):
+            self.net.model.layers.requires_grad_(False)
+            return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], 0.1)
+
+        def on_train_epoch_end(self):
+            if not self.current_epoch:
+                layers = self.net.model.layers.requires_grad_(True)
+                self.trainer.optimizers[0].add_param_group({"params": layers.parameters()})
+
+    ours, stock = (fit(Unfreezing(), each, gradient_clip_val=0.5) for each in (FP16, None))
+    assert_same_weights(ours, stock, atol=1e-3)
+
+
 def test_lbfgs_evaluates_its_closure():
     def lbfgs(parameters, lr):
         return torch.optim.LBFGS(parameters, lr, max_iter=3)

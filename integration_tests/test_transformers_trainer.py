@@ -86,6 +86,38 @@ def test_the_best_model_comes_back_and_plain_transformers_reads_it(tmp_path, run
     runs.assert_same_weights(loaded, trainer.model)
 
 
+def test_the_best_adapter_comes_back(tmp_path):
+    best = {"metric_for_best_model": "loss", "greater_is_better": True}
+    every = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    trainer = trained(runs.lora(), {"weights": "bf16"}, output_dir=tmp_path, **best, **every)
+    first, last = logged(trainer, "eval_loss")
+    assert last < first == trainer.evaluate()["eval_loss"]
+    assert {p.dtype for p in trainer.model.parameters()} == {torch.bfloat16}
+
+
+def test_a_smaller_batch_after_running_out_of_memory_starts_clean():
+    def run(runtime):
+        def limit(module, args, kwargs):
+            calls.append(len(kwargs["input_ids"]))
+            if calls[-1] > 3 and len(calls) > 1:
+                raise RuntimeError("CUDA out of memory.")
+
+        model, calls = llama(), []
+        model.register_forward_pre_hook(limit, with_kwargs=True)
+        return trained(model, runtime, auto_find_batch_size=True, per_device_train_batch_size=4)
+
+    runs.assert_same_run(run(FP32), run(None))
+
+
+def test_an_optimizer_and_a_scheduler_of_ones_own():
+    def run(runtime):
+        optimizer = torch.optim.RMSprop((model := llama()).parameters(), lr=1e-3, eps=1e-3)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+        return trained(model, runtime, extra={"optimizers": (optimizer, scheduler)})
+
+    runs.assert_same_run(run(FP32), run(None))
+
+
 def test_checkpoints_pass_between_the_two_trainers(tmp_path):
     settings = {"output_dir": tmp_path, "optim": "adamw_torch", "learning_rate": 1e-3}
     for first, second in (None, FP32), (FP32, None):

@@ -31,6 +31,7 @@ from halfstep.integrations._driver import OWN_LOOP, Driver, refuse_sharding
 __all__ = ["HalfstepPrecision"]
 
 _BACKWARD_OPTIONS = ("gradient", "retain_graph", "create_graph", "inputs")
+_CLIPPING_HOOKS = ("configure_gradient_clipping", "clip_gradients")
 _LIGHTNINGS_OWN = {
     "accumulate": "Pass Trainer(accumulate_grad_batches=...), or step less often in your loop.",
     "compile": "Call torch.compile on the model before you hand it to Lightning.",
@@ -66,6 +67,7 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
         """The Trainer's LightningModule, or None under Fabric."""
         self._unchecked: list[nn.Module] = []
         self._widened: list[str] = []
+        """The parameters that had 16 bits until `convert_module`."""
         self._latest: Window | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -93,18 +95,17 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
     # Setting up
 
     def convert_module(self, module: nn.Module) -> nn.Module:
-        trainer, driver = getattr(module, "_trainer", None), self._driver
+        trainer: Any = getattr(module, "_trainer", None)
         in_trainer = trainer is not None and trainer.precision_plugin is self
-        if in_trainer:
-            _check_trainer(trainer, module, driver)
-        narrow = {name for name, p in module.named_parameters() if p.dtype in HALF_DTYPES}
         trains = not in_trainer or trainer.state.fn == "fit"
-        module = unwrap(driver.prepare_model(module, trains))
+        if in_trainer and trains:
+            _check_trainer(trainer, module, self._driver)
+        narrow = {name for name, p in module.named_parameters() if p.dtype in HALF_DTYPES}
+        module = unwrap(self._driver.prepare_model(module, trains))
         wide = (name for name, p in module.named_parameters() if p.dtype not in HALF_DTYPES)
         self._widened = [name for name in wide if name in narrow]
         self._unchecked.append(module)
-        if in_trainer:
-            self._module = module
+        self._module = module if in_trainer else None
         return module
 
     def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
@@ -168,18 +169,18 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
         self._driver.unscale(self._driver.window(optimizer))
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        module = self._module
-        if module.automatic_optimization and not _overrides(module, "configure_gradient_clipping"):
-            self._driver.clip_in_update(clip_val)  # nothing looks at the gradients in between
-        else:
-            self._driver.clip(clips.by_norm(self.main_params(optimizer), clip_val, 2.0))
+        self._driver.clip(clips.by_norm(self.main_params(optimizer), clip_val, 2.0))
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         self._driver.clip(clips.by_value(self.main_params(optimizer), clip_val))
 
     def _clip_gradients(self, model: Any, *args: Any, **kwargs: Any) -> None:
-        """Each package's own would pass over the other's LightningModule."""
-        _package_of(model).plugins.Precision._clip_gradients(self, model, *args, **kwargs)
+        """The last thing before the update, which can take the Trainer's own clip along."""
+        hooked = any(_overrides(model, hook) for hook in _CLIPPING_HOOKS)
+        if (limit := _norm_limit(model.trainer)) and not hooked:
+            self._driver.clip_in_update(limit)
+        else:  # Each package's own method would pass over the other's LightningModule.
+            _package_of(model).plugins.Precision._clip_gradients(self, model, *args, **kwargs)
 
     # Checkpoints
 
@@ -238,6 +239,11 @@ def _overrides(module: Any, hook: str) -> bool:
     return getattr(type(module), hook) is not getattr(_package_of(module).LightningModule, hook)
 
 
+def _norm_limit(trainer: Any) -> float | None:
+    by_norm = (trainer.gradient_clip_algorithm or "norm") == "norm"
+    return trainer.gradient_clip_val if by_norm and (trainer.gradient_clip_val or 0) > 0 else None
+
+
 def _needs_closure(optimizer: Optimizer) -> bool:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
@@ -264,9 +270,7 @@ def _check_trainer(trainer: Any, module: Any, driver: Driver) -> None:
             "halfstep runs the backward, so this LightningModule's own would not be called. Use "
             "on_before_backward or on_after_backward, or pass options to self.manual_backward."
         )
-    by_norm = (trainer.gradient_clip_algorithm or "norm") == "norm"
-    limits = {driver.max_grad_norm, trainer.gradient_clip_val} - {None}
-    if by_norm and len(limits) > 1:
+    if len({driver.max_grad_norm, _norm_limit(trainer)} - {None}) > 1:
         raise ValueError(
             f"HalfstepPrecision has max_grad_norm={driver.max_grad_norm}, and the Trainer has "
             f"gradient_clip_val={trainer.gradient_clip_val}. Set it in the Trainer alone."

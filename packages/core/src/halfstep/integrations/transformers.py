@@ -10,11 +10,13 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import accelerate
 import torch
 import transformers
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep._errors import HalfstepError
 from halfstep._loop import clips
 from halfstep._runtime.model import unwrap
 from halfstep._runtime.runtime import Runtime
@@ -85,31 +87,23 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._driver.load_state_dict(torch.load(path, weights_only=True))
 
 
-class _Accelerator:
-    """Data, ranks and whatever else it does not define are the real Accelerator's."""
+class _Accelerator(accelerate.Accelerator):  # type: ignore[misc]
+    """Data and ranks stay Accelerate's affair."""
 
-    def __init__(self, accelerator: Any, trainer: Trainer, driver: Driver) -> None:
-        self._accelerator, self._trainer, self._driver = accelerator, trainer, driver
-        scaler = driver.runtime.scaler
-        self.scaler = scaler if scaler.is_enabled() else None
-
-    def prepare(self, *objects: Any, **options: Any) -> Any:
-        prepared = [self._prepare_one(each, options) for each in objects]
-        return prepared[0] if len(prepared) == 1 else tuple(prepared)
-
-    def _prepare_one(self, each: Any, options: Mapping[str, Any]) -> Any:
-        if isinstance(each, nn.Module):
-            return self.prepare_model(each)
-        if isinstance(each, Optimizer):
-            return self._driver.prepare_optimizer(each)
-        return self._accelerator.prepare(each, **options)
+    def __init__(self, made: Any, trainer: Trainer, driver: Driver) -> None:
+        self.__dict__ = vars(made)  # the Trainer has no way to name its Accelerator's class
+        self._trainer, self._driver = trainer, driver
+        self.scaler = driver.runtime.scaler if driver.runtime.scaler.is_enabled() else None
 
     def prepare_model(self, model: nn.Module, evaluation_mode: bool = False, **_: Any) -> Any:
         trains = not evaluation_mode and unwrap(model) is self._trainer.model
         return self._driver.prepare_model(model, trains)
 
+    def prepare_optimizer(self, optimizer: Optimizer, **_: Any) -> Any:
+        return self._driver.prepare_optimizer(optimizer)
+
     def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return self._accelerator.unwrap_model(unwrap(model), *args, **kwargs)
+        return super().unwrap_model(unwrap(model), *args, **kwargs)
 
     def free_memory(self, *objects: Any) -> Any:
         """Each `train` starts here, and may have a new model."""
@@ -118,7 +112,7 @@ class _Accelerator:
         self._driver.release_all_but(trainer.model, getattr(trainer.optimizer, "optimizer", None))
         self._driver.clip_in_update(None)
         trainer._update_clips = False
-        return self._accelerator.free_memory(*objects)
+        return super().free_memory(*objects)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return self._driver.runtime.autocast()
@@ -139,10 +133,13 @@ class _Accelerator:
     def optimizer_step_was_skipped(self) -> bool:
         return self._trainer.optimizer.step_was_skipped
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "_accelerator":
-            raise AttributeError(name)
-        return getattr(self._accelerator, name)
+    def save_state(self, *_: Any, **__: Any) -> None:
+        raise HalfstepError(
+            "This Accelerator holds neither the model nor the optimizer. Use the Trainer's own "
+            "checkpoints: save_strategy, and train(resume_from_checkpoint=...)."
+        )
+
+    load_state = save_state
 
 
 def _sees_gradients(callback: Any) -> bool:
@@ -201,20 +198,20 @@ def _merged(given: Mapping[str, Any], args: Any) -> dict[str, Any]:
         if (own := merged.pop(ours, value)) != "manual" and (own or 0) != value:
             raise ValueError(
                 f"runtime has {ours}={own!r}, and TrainingArguments has {theirs}={value!r}. "
-                f"Set it in TrainingArguments alone."
+                "Set it in TrainingArguments alone."
             )
     compiling = {"backend": args.torch_compile_backend, "mode": args.torch_compile_mode}
     ddp = {name: getattr(args, f"ddp_{name}") for name in ("bucket_cap_mb", "broadcast_buffers")}
-    for name, flags, options in ("compile", "torch_compile", compiling), ("ddp", "ddp_*", ddp):
+    for ours, theirs, options in ("compile", "torch_compile", compiling), ("ddp", "ddp_*", ddp):
         if options := {key: value for key, value in options.items() if value is not None}:
-            own = merged.get(name, True)
-            own = {} if own is True else own
-            if not own == {} and (not own or {**own, **options} != {**options, **own}):
+            own = merged.get(ours)
+            held = dict(own) if isinstance(own, Mapping) else {}
+            if own is False or held | options != options | held:
                 raise ValueError(
-                    f"runtime has {name}={own!r}, and TrainingArguments' {flags} asks for "
+                    f"runtime has {ours}={own!r}, and TrainingArguments' {theirs} asks for "
                     f"{options}. Set it in one place."
                 )
-            merged[name] = {**own, **options}
+            merged[ours] = held | options
     return merged
 
 
