@@ -1,9 +1,11 @@
 """halfstep.integrations.lightning, on the real libraries."""
 
 import copy
+import gc
 import math
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -151,6 +153,20 @@ def test_the_standalone_fabric_takes_it():
     assert_same_weights(ours, runs.fabric_run(None), atol=1e-6)
     batch = runs.tokens(1, seed=0)
     assert torch.equal(copy.deepcopy(ours)(batch).logits, ours(batch).logits)
+
+
+def test_a_released_model_of_fabrics_goes():
+    fabric = lightning.Fabric(
+        accelerator="cpu", plugins=(precision := HalfstepPrecision("cpu-bf16"))
+    )
+    weight = weakref.ref((model := nn.Linear(1, 1)).weight)
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters()))
+    fabric.backward(model(torch.ones(1)).sum())
+    optimizer.step()
+    precision.runtime.release(model.module, optimizer.optimizer)
+    del model, optimizer
+    gc.collect()
+    assert weight() is None
 
 
 def test_fabric_keeps_a_second_optimizers_gradients_when_the_first_overflows():

@@ -167,7 +167,6 @@ def test_it_mixes_with_seq2seq_trainer_which_generates_in_bf16(tmp_path):
 
 
 def test_torch_compile_becomes_the_runtimes_compile(stock, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "no")  # TrainingArguments sets it for good
     seen = []
     monkeypatch.setattr(torch, "compile", lambda model, **options: seen.append(options) or model)
     ours = trained(llama(), {**FP32, "compile": {"dynamic": False}}, torch_compile_backend="eager")
@@ -183,6 +182,17 @@ def test_a_plain_backward_under_a_loss_scale_is_an_error():
 
     with pytest.raises(halfstep.HalfstepError, match="backward"):
         trained(llama(), {"precision": "fp16"}, kind=Plain)
+
+
+def test_a_verdict_that_comes_late_as_on_a_gpu_still_holds_the_scheduler():
+    class Behind(EagerBackend):
+        name, device_type, asynchronous = "behind", "cpu", True
+
+    trainer = make(llama(), {"backend": Behind()}, optim="adamw_torch_fused")
+    runs.poison(trainer.model.model.norm, {1}, trainer)
+    trainer.train()
+    assert trainer.lr_scheduler.last_epoch == trainer.state.global_step - 1
+    assert all(p.isfinite().all() for p in trainer.model.parameters())
 
 
 class OnMeta(EagerBackend):
@@ -214,8 +224,7 @@ class Lazy(EagerBackend):
         ({"backend": Lazy()}, {}, "lazy.*halfstep.Runtime"),
     ],
 )
-def test_what_cannot_combine_is_refused(runtime, settings, message, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "no")
+def test_what_cannot_combine_is_refused(runtime, settings, message):
     with pytest.raises(ValueError, match=message):
         make(llama(), runtime, **settings)
 

@@ -68,11 +68,11 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
         self._unchecked: list[nn.Module] = []
         self._widened: list[str] = []
         """The parameters that had 16 bits until `convert_module`."""
-        self._latest: Window | None = None
+        self.step_was_skipped = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned rank, or a copy of a model, gets a Runtime of its own."""
-        return vars(self) | {"_made": None, "_latest": None}
+        return vars(self) | {"_made": None}
 
     @property
     def _driver(self) -> Driver:
@@ -87,10 +87,6 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
     @property
     def scaler(self) -> Scaler | None:
         return self.runtime.scaler if self.runtime.scaler.is_enabled() else None
-
-    @property
-    def step_was_skipped(self) -> bool:
-        return self._latest is not None and self._latest.last_step.status == "skipped"
 
     # Setting up
 
@@ -147,7 +143,7 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
         if not isinstance(optimizer, Optimizer):  # as DeepSpeed's engine, under Fabric
             raise _cannot_combine(type(optimizer).__name__)
         driver = self._driver
-        window = self._latest = driver.window(optimizer)
+        window = driver.window(optimizer)
 
         def evaluate() -> Any:
             loss = None if closure is None else closure()
@@ -164,6 +160,7 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
             return loss
         finally:
             driver.clip_in_update(driver.max_grad_norm)
+            self.step_was_skipped = window.last_step.status == "skipped"
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
         self._driver.unscale(self._driver.window(optimizer))
