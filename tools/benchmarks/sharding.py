@@ -1,11 +1,13 @@
 """A sharded step of SmolLM2-135M beside hand-written FSDP2, and the bytes that each rank holds.
 
 Memory is the most private memory that any rank had, above what it had before it made the model.
-It needs Linux.
+With --exact, glibc returns each tensor's memory when it is freed, so that only what is in use
+counts. It needs Linux.
 """
 
 import argparse
 import logging
+import os
 import threading
 import time
 import warnings
@@ -26,7 +28,7 @@ MODEL, BATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", (2, 128)
 SETUPS: dict[str, dict[str, Any]] = {
     "by hand": {},
     "default": {},
-    "freed memory not kept": {"keep_freed_memory": False},
+    "keep_freed_memory=True": {"keep_freed_memory": True},
     "from empty_weights": {},
     "accumulate=2": {"accumulate": 2},
     "accumulate=2, in shards": {"accumulate": 2, "shard": {"accumulate_sharded": True}},
@@ -138,9 +140,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=11, help="0 leaves the timing out")
-    parser.add_argument("--steps", type=int, default=3, help="updates for each figure of memory")
+    parser.add_argument("--steps", type=int, default=2, help="updates for each figure of memory")
     parser.add_argument("--setups", nargs="*", choices=SETUPS, default=SETUPS)
+    parser.add_argument("--exact", action="store_true")
     args = parser.parse_args()
+    if args.exact:
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     if args.rounds:
         ratio = halfstep.launch(measure_time, args.ranks, [args.rounds])[0]
         print(f"Time: {ratio} of the hand-written step, at {ratio.seconds:.2f} s")

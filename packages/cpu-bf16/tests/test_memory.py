@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+import halfstep
 from halfstep_cpu_bf16 import _memory
 
 pytestmark = pytest.mark.skipif(bool(_memory.why_not()), reason=str(_memory.why_not()))
@@ -42,6 +44,14 @@ def run(keep=True, **environment):
 
 def test_it_begins_at_prepare_and_a_forked_worker_inherits_neither_memory_nor_setting():
     assert run()[:3] == ["False", "True", "True"]
+
+
+@pytest.mark.parametrize(("asked", "starts"), [(None, []), (True, ["kept"])])
+def test_a_model_that_is_to_be_sharded_starts_it_only_if_asked(asked, starts, monkeypatch):
+    calls = []
+    monkeypatch.setattr(_memory, "keep_freed_memory", lambda: calls.append("kept"))
+    halfstep.get_backend("cpu-bf16", keep_freed_memory=asked).convert(torch.nn.Linear(2, 2))
+    assert calls == starts
 
 
 def test_it_can_be_turned_off():

@@ -42,14 +42,14 @@ class CpuBackend(EagerBackend):
         *,
         fast_path: bool | None = None,
         ipex: bool = False,
-        keep_freed_memory: bool = True,
+        keep_freed_memory: bool | None = None,
         **options: Any,
     ) -> None:
-        if fast_path is not None and not isinstance(fast_path, bool):
-            raise TypeError(f"fast_path must be True, False or None, not {fast_path!r}.")
-        for name, value in ("ipex", ipex), ("keep_freed_memory", keep_freed_memory):
-            if not isinstance(value, bool):
-                raise TypeError(f"{name} must be True or False, not {value!r}.")
+        for name, value in ("fast_path", fast_path), ("keep_freed_memory", keep_freed_memory):
+            if value is not None and not isinstance(value, bool):
+                raise TypeError(f"{name} must be True, False or None, not {value!r}.")
+        if not isinstance(ipex, bool):
+            raise TypeError(f"ipex must be True or False, not {ipex!r}.")
         if ipex:
             _ipex.load()
         super().__init__(precision, **options)
@@ -117,13 +117,14 @@ class CpuBackend(EagerBackend):
 
     def place(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> nn.Module:
         module = super().place(module, keep_fp32)
-        self.convert(module, keep_fp32)
+        if self.keep_freed_memory is not False:
+            _memory.keep_freed_memory()
         if self.ipex:
             _ipex.optimize_model(module)
         return module
 
     def convert(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> None:
-        if self.keep_freed_memory:
+        if self.keep_freed_memory:  # not by default, since sharding is there to save memory
             _memory.keep_freed_memory()
 
     def distribute(
