@@ -1,8 +1,10 @@
 """A save that finishes on a thread, and whose failure cannot go unnoticed."""
 
 import atexit
+import contextlib
+import gc
+import io
 import logging
-import multiprocessing.util
 import os
 import sys
 import threading
@@ -37,16 +39,16 @@ class BackgroundSave:
         self._thread.join()
         if self._error is not None:
             print(printable(f"CheckpointError: {self.failure}: {self._error}"), file=sys.stderr)
-            vars(sys)["_halfstep_failed_exit"] = _FailedExit()
-            if multiprocessing.parent_process():  # which may end without clearing its modules
-                multiprocessing.util.Finalize(None, os._exit, (1,), exitpriority=-1000)
+            atexit.unregister(self._at_exit)
+            _exit_with_failure()
 
 
-class _FailedExit:
-    """Makes the exit status 1, which an exit handler cannot do by raising.
-
-    `sys` is the last module to be cleared, so by then other handlers have run and files are closed.
-    """
-
-    def __del__(self, leave: Callable[[int], object] = os._exit) -> None:
-        leave(1)
+def _exit_with_failure() -> None:
+    """An exit handler can set the status only by `os._exit`, which cleans nothing up."""
+    atexit._run_exitfuncs()
+    for each in gc.get_objects():
+        if issubclass(type(each), io.IOBase):
+            with contextlib.suppress(Exception):  # It may be closed, or the disk full.
+                if each.writable():
+                    each.flush()
+    os._exit(1)
