@@ -49,7 +49,7 @@ class XlaCollectives:
             return tensor.detach().clone()
         summable = self.on_device and tensor.device.type == "xla" and tensor.is_floating_point()
         if self._host and not summable:
-            return self._host.all_reduce(_settled(tensor), op)
+            return self._host.all_reduce(_flushed(tensor), op)
         mine = tensor.detach().to(torch_xla.device())
         with _graph_of_its_own():
             result = xm.all_reduce(_OPS[op], mine)
@@ -57,7 +57,7 @@ class XlaCollectives:
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         if self._host:
-            return self._host.all_gather(_settled(tensor))
+            return self._host.all_gather(_flushed(tensor))
         row = tensor.detach().to(torch_xla.device()).unsqueeze(0)
         with _graph_of_its_own():
             # To pin the layout, torch-xla would pad by rank, and each rank's graph would differ.
@@ -66,7 +66,7 @@ class XlaCollectives:
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         if self._host:
-            return self._host.broadcast(_settled(tensor), source)
+            return self._host.broadcast(_flushed(tensor), source)
         if not (tensor.is_floating_point() or tensor.dtype is torch.uint8):
             return self.all_gather(tensor)[source]  # Neuron would sum them in fp32
         # torch-xla's own broadcast multiplies by zero, which spreads any rank's NaN.
@@ -115,7 +115,7 @@ def _graph_of_its_own() -> Iterator[None]:
     flush(wait=False)
 
 
-def _settled(tensor: Tensor) -> Tensor:
+def _flushed(tensor: Tensor) -> Tensor:
     """Cut the graph before the host reads, or the work behind the tensor would run twice."""
     if tensor.device.type == "xla":
         flush(wait=False)
