@@ -28,7 +28,7 @@ class Values:
             and optional(backend, "convert") is not None
             and all(p.grad is None for p in parameters)
         )
-        self._empty = empty_tensors(module)
+        self._empty = {} if backend.device.type == "meta" else empty_tensors(module)
         self._seed = int(torch.randint(2**62, (), device="cpu")) if self._empty else 0
         if self.taken_out:
             self._agree(module)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from halfstep._protocols import GradientSlot
 from halfstep._ranks.faults import waiting
+from halfstep._shards import is_sharded
 from halfstep.backends._reducers import beside_the_model, copy_from_main
 from halfstep.backends._sharding.internals import Slot
 from halfstep.backends._sharding.model import Sharding
@@ -39,7 +40,7 @@ class ShardReducer:
             slot.record = record
             slot.grad = unreduced.get(parameter)
         for old, new in successors.items():
-            if new in self._slots and not hasattr(old, "device_mesh") and old.grad is not None:
+            if new in self._slots and not is_sharded(old) and old.grad is not None:
                 self._slots[new].grad = sharding.as_gathered(old.grad, new)
         whole = [p for p in sharding.module.parameters() if p not in self._slots]
         self._whole = beside_the_model(
