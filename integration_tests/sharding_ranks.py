@@ -17,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import halfstep
 
@@ -158,10 +159,10 @@ def ranks_generate_different_lengths(build):
     plain = build().eval()
     for keeps in False, True:
         rt, model = sharded(plain, shard={"reshard_after_forward": not keeps})
-        for length in 2 + 5 * rt.rank, 6 - 3 * rt.rank:
+        for length, caller in (2 + 5 * rt.rank, model), (6 - 3 * rt.rank, rt.unwrap(model)):
             settings = {"min_new_tokens": length, "max_new_tokens": length, "do_sample": False}
             settings |= prompt_for(plain, rt.rank)
-            assert torch.equal(model.generate(**settings), plain.generate(**settings))
+            assert torch.equal(caller.generate(**settings), plain.generate(**settings))
             assert all_sharded(model)
 
 
@@ -231,6 +232,17 @@ def gradients_flow_through_methods(apart):
     assert_same_update(Towers(), model, plain_updates(Towers(), windows, momentum, loss=loss))
     with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
         model.overwrite(torch.zeros(6))
+
+
+@scenario([False], [True])
+def a_method_may_be_checkpointed(reentrant):
+    def loss(model, batch):
+        inputs = batch[0].clone().requires_grad_()
+        encoded = checkpoint(model.encode, inputs, use_reentrant=reentrant)
+        return nn.functional.mse_loss(encoded[:, :3], batch[1])
+
+    model, windows = train(Towers(), "fp32", {"shard": True}, loss)
+    assert_same_update(Towers(), model, plain_updates(Towers(), windows, momentum, loss=loss))
 
 
 @scenario()

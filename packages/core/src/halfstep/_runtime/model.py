@@ -86,9 +86,6 @@ class _Link:
     def run_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if SHARDING not in vars(self.module):
             return self.run(method, *args, **kwargs)
-        if method.__name__ == "generate" and hasattr(self.module, "generation_config"):
-            # Ranks that have finished go on serving the others, so transformers need not wait.
-            kwargs.setdefault("synced_gpus", False)
 
         def sharded(*args: Any, **kwargs: Any) -> Any:
             call = functools.partial(method, *args, **kwargs)

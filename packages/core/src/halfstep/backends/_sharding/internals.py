@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from halfstep._errors import HalfstepError
 
-_OF_A_STATE = ("_lazy_init", "_pre_forward", "_post_forward", "_root_post_backward_final_callback")
+_OF_A_STATE = (
+    "_training_state",
+    "_lazy_init",
+    "_pre_forward",
+    "_post_forward",
+    "_root_post_backward_final_callback",
+)
 _OF_A_GROUP = ("fsdp_params", "lazy_init", "is_unsharded", "mesh_info", "post_forward_mesh_info")
 _OF_A_PARAMETER = (
     *("sharded_param", "unsharded_accumulated_grad", "reset_sharded_param"),
@@ -38,6 +44,11 @@ class Unit:
     @property
     def meshes(self) -> list[Any]:
         return [group.mesh_info.mesh for group in self._groups]
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is in neither a forward nor a backward."""
+        return self.state._training_state.name == "IDLE"
 
     @property
     def is_gathered(self) -> bool:

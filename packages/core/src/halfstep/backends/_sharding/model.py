@@ -1,6 +1,8 @@
 """Shards a model with FSDP2, or adopts one that the user has sharded."""
 
 import copy
+import functools
+import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -45,6 +47,7 @@ class Sharding:
         self._keep_fp32: Collection[str] = ()
         self._traces: Traces | None = None
         self._shapes: dict[str, torch.Size] = {}
+        self._in_method = False
         self._is_adopted = _check_for_adoption(module, ranks)
         if self._is_adopted and (options.wrap or options.plan or options.cast_parameters):
             raise ValueError(
@@ -75,7 +78,13 @@ class Sharding:
             on_first_layer()
             self._before_inference()
 
-        return methods.run(method, self.units, self.ranks, self.calls, begin)
+        if self._in_method or not self.root.is_idle:  # which has gathered the root's weights
+            return method()
+        self._in_method = True
+        try:
+            return methods.run(method, self.units, self.ranks, self.calls, begin)
+        finally:
+            self._in_method = False
 
     def drop_copies(self) -> None:
         for unit in self.units:
@@ -252,7 +261,21 @@ def _with_our_methods(fsdp_class: type) -> type:
     members: dict[str, Any] = {"__deepcopy__": _deepcopy}
     if hasattr(fsdp_class, "save_pretrained"):
         members["save_pretrained"] = _save_pretrained
+    if inspect.isfunction(generate := getattr(fsdp_class, "generate", None)):
+        members["generate"] = _also_unwrapped(generate)
     return type(fsdp_class.__name__, fsdp_class.__bases__, members)
+
+
+def _also_unwrapped(generate: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(generate)
+    def sharded(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(self, "generation_config"):
+            # Ranks that have finished go on serving the others, so transformers need not wait.
+            kwargs.setdefault("synced_gpus", False)
+        call = functools.partial(generate, self, *args, **kwargs)
+        return vars(self)[SHARDING].run_method(call, lambda: None)
+
+    return sharded
 
 
 def _deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
