@@ -240,6 +240,12 @@ def test_other_ways_to_spread_a_model_are_refused(tmp_path, field, value, messag
         Trainer(llama(), args, runtime={"backend": "cpu-bf16"})
 
 
+def test_a_trainer_that_lacks_a_private_method_is_refused(monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_save_scaler")
+    with pytest.raises(halfstep.HalfstepError, match="has no _save_scaler"):
+        make(llama(), FP32)
+
+
 def test_settings_may_be_given_twice_if_they_agree(stock):
     runs.assert_same_run(trained(llama(), {**FP32, "accumulate": 3, "max_grad_norm": 0.5}), stock)
 

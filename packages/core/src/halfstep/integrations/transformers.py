@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep._errors import HalfstepError
+from halfstep._errors import HalfstepError
 from halfstep._loop import clips
 from halfstep._runtime.model import unwrap
 from halfstep._runtime.runtime import Runtime
@@ -25,6 +26,10 @@ from halfstep.integrations._driver import OWN_LOOP, Driver, refuse_sharding
 __all__ = ["Trainer"]
 
 _STATE_FILE = "halfstep.pt"
+_PRIVATE_METHODS = (
+    *("_clip_grad_norm", "_maybe_log_save_evaluate", "_load_from_checkpoint"),
+    *("_save_scaler", "_load_scaler"),
+)
 _HOOKS_THAT_SEE_GRADIENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 
 
@@ -36,6 +41,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             raise TypeError(
                 "runtime must be a mapping of Runtime's arguments, such as "
                 f"{{'backend': 'cpu-bf16'}}, not {runtime!r}."
+            )
+        absent = (name for name in _PRIVATE_METHODS if not hasattr(transformers.Trainer, name))
+        if missing := ", ".join(absent):
+            raise HalfstepError(
+                f"The Trainer of transformers {transformers.__version__} has no {missing}, which "
+                f"halfstep's extends. Install transformers 5.27, upgrade halfstep, or {OWN_LOOP}."
             )
         self._runtime_arguments = dict(runtime or {})
         self._update_clips = False
