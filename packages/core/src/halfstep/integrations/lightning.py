@@ -1,4 +1,4 @@
-"""A precision plug-in for Lightning's Trainer and Fabric. `docs/trainers.md` is its guide.
+"""A precision plug-in for Lightning's Trainer and Fabric. `docs/guides/trainers.md` is its guide.
 
 Lightning keeps the original model and optimizers, and its strategy reduces the gradients.
 """

@@ -1,4 +1,4 @@
-"""transformers' Trainer on a halfstep backend. `docs/trainers.md` is its guide.
+"""transformers' Trainer on a halfstep backend. `docs/guides/trainers.md` is its guide.
 
 The Trainer reaches models, optimizers and gradients through its Accelerator. This one's hands
 those to halfstep, so the loop and every subclass's `training_step` stay as they are.
@@ -16,7 +16,6 @@ import transformers
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep._errors import HalfstepError
 from halfstep._errors import HalfstepError
 from halfstep._loop import clips
 from halfstep._runtime.model import unwrap
