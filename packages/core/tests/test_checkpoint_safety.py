@@ -227,7 +227,7 @@ def test_a_state_of_the_wrong_build_under_right_hashes_changes_nothing(tmp_path,
     text = (folder / "rank-0.json").read_text()
     before = job.train(7).state()
     for section, keys in json.loads(text).items():
-        for key in keys:
+        for key in keys.keys() - {"tensor_parallel", "left_out"}:  # which have defaults
             document = json.loads(text)
             del document[section][key]
             (folder / "rank-0.json").write_text(json.dumps(document))

@@ -282,3 +282,9 @@ def test_a_fault_that_only_compiled_code_has_is_pointed_out():
     torch.compiler.reset()
     with pytest.warns(UserWarning, match="compile=False"):
         Job(network(), "bf16", compile={"backend": miscompile}).train(steps=17)
+
+
+def test_an_overflow_that_a_module_widens_still_suggests_keep_fp32():
+    error = Job(network(Function(lambda x: (x * 3e4 * 3e4).float()))).diverge()
+    assert error.dtype is torch.float32
+    assert "keep_fp32=['body.middle']" in str(error)

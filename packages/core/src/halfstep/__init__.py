@@ -1,4 +1,4 @@
-"""One plain PyTorch training loop, right and fast in bf16, fp16 or fp8 on any accelerator."""
+"""One plain PyTorch training loop, right and fast in bf16, fp16 or fp8."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -24,7 +24,10 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         return type(tree)(data, tree.batch_sizes, *indices)
     if (children := _children(tree)) is None:
         return function(tree)
-    changed = {key: new for key, old in children if (new := map_leaves(function, old)) is not old}
+    changed = {}
+    for key, old in children:  # Dynamo cannot trace this as a comprehension.
+        if (new := map_leaves(function, old)) is not old:
+            changed[key] = new
     return _copy_with(tree, changed) if changed else tree
 
 

@@ -32,6 +32,11 @@ def divergence_error(
     lines.append(f"  recent loss scales: {', '.join(f'{scale:g}' for scale in scales)}")
     if fault is not None:
         lines += [*fault.notes, _advice(fault)]
+        if fault.module and fault.dtype is torch.float32 and any(scale != 1 for scale in scales):
+            lines.append(
+                "An fp16 value may also have overflowed inside it, before it was widened. Then "
+                f"Runtime(keep_fp32=[{fault.module!r}]) helps."
+            )
     lines += [*caveats, "Those updates were skipped, so the weights are the last good ones."]
     message = "\n".join(map(printable, lines))
     if fault is None:

@@ -79,7 +79,7 @@ class DdpReducer(SoloReducer):
         for name in _NEEDLESS_OPTIONS:
             if self._options.pop(name, False):
                 logging.getLogger("halfstep").info(
-                    "ddp %s is not needed: unused parameters are always handled.", name
+                    "ddp %s is ignored: unused parameters are always handled.", name
                 )
         # DDP would share buffers between the forward and the backward that needs them.
         self._share_buffers = False not in [self._options.pop(n, True) for n in _BUFFER_OPTIONS]
