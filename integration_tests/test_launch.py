@@ -195,7 +195,7 @@ def finish(process):
 def script(tmp_path):
     (tmp_path / "sibling.py").write_text("")
     (tmp_path / "train.py").write_text("""
-import os, sys, torch, halfstep, sibling
+import os, sys, time, torch, halfstep, sibling
 os.sched_getaffinity = lambda pid: set(range(64))
 if "--set" in sys.argv:
     torch.set_num_threads(int(sys.argv[-1]))
@@ -206,6 +206,7 @@ rt.barrier()
 if rt.rank == 1 and "--raise" in sys.argv:
     raise KeyError("the first error")
 if rt.rank == 1 and "--kill" in sys.argv:
+    time.sleep(0.3)  # A gloo thread that is still busy as Python exits can abort the process.
     os.kill(os.getpid(), int(sys.argv[-1]))
 rt.barrier()
 """)
