@@ -162,8 +162,7 @@ def compatibility(session, interpreter, torch):
         session.error(f"{interpreter} is not on PATH.")
     name = "main" if [torch] == TORCH["main"] else "newest"
     tools = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "torchao", "transformers"]
-    tools += ["tensorboard"]
-    tools += ["accelerate", "lightning"]
+    tools += ["tensorboard", "peft", "accelerate", "lightning"]
     python = environment(session, name, *tools, torch=[torch], python=interpreter)
     pytest(session, python, "-m", QUICK)
 

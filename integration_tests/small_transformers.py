@@ -1,6 +1,5 @@
 """Real architectures from transformers and peft, at a size for tests, with data for them."""
 
-import peft
 import torch
 import transformers
 
@@ -18,6 +17,8 @@ def llama(kind="Llama", **settings):
 
 
 def with_lora(model, **settings):
+    import peft
+
     config = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM", **settings)
     return peft.get_peft_model(model, config)
 

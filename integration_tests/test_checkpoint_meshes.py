@@ -1,6 +1,9 @@
-import mesh_checkpoint_ranks
 import pytest
 from scenario_runs import launched, require_success
+
+pytest.importorskip("peft")
+
+import mesh_checkpoint_ranks
 
 
 @pytest.fixture(scope="module")
