@@ -8,8 +8,20 @@ from hypothesis import strategies as st
 import halfstep
 from halfstep_cpu_bf16 import _matmul
 
-pytestmark = pytest.mark.skipif(not _matmul.is_in_use(), reason="needs AVX2 and a C compiler")
 BF16 = torch.bfloat16
+
+
+@pytest.fixture(autouse=True, scope="module")
+def on_avx2():
+    """A CPU with AVX-512 can run the kernel too, though the backend would not choose it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+        kernel = _matmul._kernel.__wrapped__()
+        patch.undo()
+        if kernel is None:
+            pytest.skip("needs AVX2 and a C compiler")
+        patch.setattr(_matmul, "_kernel", lambda: kernel)
+        yield
 
 
 def operand(rows, columns, layout, generator):
