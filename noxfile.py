@@ -42,7 +42,7 @@ RELEASE = ["build", "twine", "griffe==2.4.1"]
 PLOTS = ["matplotlib"]
 # Each pytest worker takes one core.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
-QUICK = "not slow and not xla and not ipex and not gpu"
+ORDINARY = "not slow and not xla and not ipex and not gpu"
 
 
 def environment(session, name, *requirements, torch=None, python=sys.executable):
@@ -94,16 +94,23 @@ def test(session):
     session.run(python, "-m", "ruff", "format", "--check")
     session.run(python, "-m", "mypy", "--cache-dir", ENVIRONMENTS / "mypy")
     session.run(python, "-m", "tools.check_repository")
-    pytest(session, python, "-m", QUICK)
+    pytest(session, python, "-m", f"{ORDINARY} and not ranks")
+
+
+@nox.session
+def ranks(session):
+    """The long runs on several processes: sharding, meshes, loaders and both Trainers."""
+    python = environment(session, "main", *PYTEST, *PARTNERS)
+    pytest(session, python, "-m", f"{ORDINARY} and ranks")
 
 
 @nox.session
 def platform(session):
-    """What macOS and Windows run: the conformance suite on two ranks, and the quick tests."""
+    """What macOS and Windows run: the conformance suite on two ranks, and the ordinary tests."""
     python = environment(session, "main", *PYTEST, *PARTNERS)
     session.run(python, "-m", "halfstep", "check", "cpu-bf16", "--nproc", "2")
     session.env["PYTHONUTF8"] = "1"  # The tests read files without naming an encoding.
-    pytest(session, python, "-m", QUICK)
+    pytest(session, python, "-m", ORDINARY)
 
 
 @nox.session
@@ -157,14 +164,14 @@ def transformer_engine(session):
     ],
 )
 def compatibility(session, interpreter, torch):
-    """The quick tests on the oldest and newest Python, and on the newest torch."""
+    """The ordinary tests on the oldest and newest Python, and on the newest torch."""
     if not shutil.which(interpreter):
         session.error(f"{interpreter} is not on PATH.")
     name = "main" if [torch] == TORCH["main"] else "newest"
     tools = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "torchao", "transformers"]
     tools += ["tensorboard", "peft", "accelerate", "lightning"]
     python = environment(session, name, *tools, torch=[torch], python=interpreter)
-    pytest(session, python, "-m", QUICK)
+    pytest(session, python, "-m", ORDINARY)
 
 
 @nox.session

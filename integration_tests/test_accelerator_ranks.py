@@ -24,6 +24,8 @@ from halfstep._ranks import calls
 from halfstep._ranks.faults import PeerError, waiting
 from halfstep.backends._sharding.calls import CheckedCalls
 
+pytestmark = pytest.mark.ranks
+
 
 class OwnShare(IterableDataset):
     def __iter__(self):

@@ -42,6 +42,7 @@ def on_ranks(folder, shard):
 
 
 @pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.ranks
 def test_ranks_with_other_seeds_and_threads_stay_equal_and_resume_exactly(shard, tmp_path):
     (first, norm), (second, _) = halfstep.launch(on_ranks, 2, (tmp_path, shard))
     assert norm == pytest.approx(1, abs=0.02)

@@ -5,6 +5,8 @@ pytest.importorskip("peft")
 
 import mesh_checkpoint_ranks
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.fixture(scope="module")
 def failures(request):

@@ -10,6 +10,8 @@ import halfstep
 quantization = pytest.importorskip("torchao.quantization")
 jobs = pytest.importorskip("subclass_jobs")
 
+pytestmark = pytest.mark.ranks
+
 each_kind_of_parameter = pytest.mark.parametrize(
     "options",
     [{}, *({"dtype": torch.bfloat16, "weights": each} for each in ("keep", "bf16"))],

@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader
 import halfstep
 from halfstep._ranks.forecast import Forecast
 
+pytestmark = pytest.mark.ranks
+
 
 class Branches(nn.Module):
     def __init__(self):

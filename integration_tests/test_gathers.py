@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import halfstep
 
+pytestmark = pytest.mark.ranks
+
 
 def on_ranks(function, nprocs, *args):
     return function(*args) if nprocs == 1 else halfstep.launch(function, nprocs, args=args)

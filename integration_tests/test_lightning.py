@@ -37,6 +37,7 @@ def test_on_one_rank(name):
     runs.SCENARIOS[name]()
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("name", runs.SCENARIOS)
 def test_on_two_ranks(failures, name):
     assert name not in failures, failures[name]

@@ -2,6 +2,8 @@ import mesh_ranks
 import pytest
 from scenario_runs import launched, require_success
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.fixture(scope="module")
 def failures(request):

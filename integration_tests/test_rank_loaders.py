@@ -28,6 +28,8 @@ from torch.utils.data import DataLoader
 
 import halfstep
 
+pytestmark = pytest.mark.ranks
+
 LAYOUTS = {"ddp": {}, "shard": {"shard": True}}
 
 

@@ -10,6 +10,8 @@ from loops import assert_same_update, batches, joined, loss_of, mlp, plain_updat
 from rank_steps import collectives_in
 from scenario_runs import fail_on_warnings, launched, require_success
 
+pytestmark = pytest.mark.ranks
+
 LAYOUTS = {"ddp": {}, "shard": {"shard": True}}
 KEPT_GATHERED = {"shard": {"reshard_after_forward": False, "cast_parameters": True}}
 

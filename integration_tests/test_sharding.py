@@ -2,6 +2,8 @@ import pytest
 import sharding_ranks
 from scenario_runs import launched, require_success
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.fixture(scope="module")
 def failures(request):

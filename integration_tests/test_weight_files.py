@@ -28,6 +28,7 @@ def test_on_one_rank(tmp_path, monkeypatch):
     jobs.run(tmp_path, [False])
 
 
+@pytest.mark.ranks
 def test_on_two_ranks_replicated_and_sharded(tmp_path):
     pytest.importorskip("torchao")
     halfstep.launch(jobs.run, 2, (tmp_path, [False, True]))

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, slow, xla, ipex, evidence, transformer-engine, api, release]
+        target: [test, ranks, slow, xla, ipex, evidence, transformer-engine, api, release]
         python: ["3.11"]
         include:
           - { target: "compatibility(python3.10)", python: "3.10" }
