@@ -37,6 +37,7 @@ LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "types-tqdm"]
 TRANSFORMERS = "transformers==5.27.1"
 PARTNERS = ["torchao==0.18.0", TRANSFORMERS, "schedulefree==1.4.1", "lomo-optim==0.1.1"]
 PARTNERS += ["peft==0.22.0", "scikit-learn", "datasets==5.2.0", "accelerate==1.16.0", "tensorboard"]
+PARTNERS += ["triton==3.7.1;sys_platform=='linux'"]  # to interpret and compile the GPU's kernels
 PARTNERS += ["lightning==2.6.6", "pytorch-lightning==2.6.6", "lightning-fabric==2.6.6"]
 RELEASE = ["build", "twine", "griffe==2.4.1"]
 PLOTS = ["matplotlib"]

@@ -69,17 +69,6 @@ def test_c_gives_what_plain_torch_gives_on_any_number_of_threads(case, shape, ke
     assert torch.equal(run(Bf16Kernels(), case, shape, key, threads=3), in_torch)
 
 
-@pytest.mark.slow
-def test_one_compiled_graph_serves_every_size_and_setting():
-    kernels = Bf16Kernels(compile=True)
-    run(kernels, CASES[0], (50, 9))
-    with torch.compiler.set_stance("fail_on_recompile"):
-        for shape, key in ((129, 1031), 5), ((3, 5, 2, 2), -7):
-            case = (rules.adam, 4, ADAM._replace(step_size=key / 100))
-            found = run(kernels, case, shape, key)
-            assert_nearly_identical(found, run(Bf16Kernels(), case, shape, key))
-
-
 @pytest.mark.parametrize("make", [c_kernels, Bf16Kernels])
 def test_rounding_is_unbiased_and_keeps_what_is_not_a_number(make):
     nans = torch.tensor([0x7FFFFFFF, -1], dtype=torch.int32).view(torch.float32)
@@ -118,14 +107,3 @@ def test_it_trains_whatever_the_machine_lacks_and_says_how(settings, summary):
     said, mean = output.decode().splitlines()
     assert summary in said
     assert 1 - float(mean) == pytest.approx(0.02, rel=0.03)
-
-
-@pytest.mark.slow
-def test_a_compiler_that_fails_leaves_the_uncompiled_path():
-    from torch._inductor import config
-
-    torch.compiler.reset()
-    broken = config.patch({"cpp.cxx": ("absent",), "force_disable_caches": True})
-    with broken, pytest.warns(UserWarning, match="run uncompiled"):
-        found = run(Bf16Kernels(compile=True), CASES[3], (99,))
-    assert_nearly_identical(found, run(Bf16Kernels(), CASES[3], (99,)))

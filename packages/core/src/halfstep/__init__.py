@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from halfstep._audit import AuditReport, audit
     from halfstep._data.loader import PreparedLoader
     from halfstep._loop.scheduler import PreparedScheduler
+    from halfstep._loss.linear import linear_cross_entropy
     from halfstep._ranks.launch import launch
     from halfstep._runtime.empty import empty_weights
     from halfstep._runtime.optimizer import PreparedOptimizer
@@ -44,6 +45,7 @@ __all__ = [
     "empty_weights",
     "get_backend",
     "launch",
+    "linear_cross_entropy",
     "list_backends",
 ]
 
@@ -57,6 +59,7 @@ _ON_DEMAND = {
     "audit": "_audit",
     "empty_weights": "_runtime.empty",
     "launch": "_ranks.launch",
+    "linear_cross_entropy": "_loss.linear",
 }
 
 

@@ -88,6 +88,19 @@ class Reducer(Protocol):
         """Where local gradients wait, for parameters that do not keep them in `.grad`."""
 
 
+class GraphRecorder(Protocol):
+    """Records a device's work for `Runtime(graphs=True)`. Its graphs may share their memory."""
+
+    def rehearsing(self) -> AbstractContextManager[None]:
+        """Runs work for real, as it will be recorded, and then puts the device's generator back."""
+
+    def record(self, function: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        """The function's result, which has no values yet, and a call that computes them anew.
+
+        A RuntimeError says that the function did something that cannot be recorded.
+        """
+
+
 @runtime_checkable
 class Backend(Protocol):
     """One kind of hardware at one precision. Subclass `EagerBackend` to get the defaults."""
@@ -175,6 +188,8 @@ class OptionalBackend:
     With it, a model that is to be sharded is never placed whole: `convert` and `distribute` get it
     with parameters on the meta device, and core then fills the shards that `distribute` has made.
     """
+    graph_recorder: Callable[[], GraphRecorder] | None = None
+    """Makes a recorder, with memory of its own."""
     asynchronous: bool = False
     """Whether the device runs behind the host, so that reading a value makes the host wait."""
     fused_optimizers: bool = False

@@ -1,5 +1,6 @@
 """The cuda backend."""
 
+import functools
 import sys
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from halfstep.backends import Bf16Kernels, EagerBackend
-from halfstep_cuda import _hardware
+from halfstep_cuda import _hardware, _triton
+from halfstep_cuda._graphs import CudaRecorder
 
 
 class CudaBackend(EagerBackend):
@@ -39,6 +41,7 @@ class CudaBackend(EagerBackend):
         if tf32 is not None:
             # Not scoped to autocast(), since backward runs outside it.
             _set_tf32(tf32)
+        _triton.serve_the_fused_loss()
 
     @classmethod
     def unavailable(cls) -> str | None:
@@ -68,7 +71,14 @@ class CudaBackend(EagerBackend):
         return f"{card} has no bf16 instructions, so bf16 is emulated. fp16 is native there."
 
     def bf16_kernels(self) -> Bf16Kernels:
-        return Bf16Kernels(compile=self.device.type == "cuda")
+        on_gpu = self.device.type == "cuda"
+        kernels = _triton.update_kernels(self.device, self.transfer) if on_gpu else None
+        # Replicas must round alike, so all use Triton or none does.
+        everywhere = self.collectives.all_reduce(torch.tensor(float(kernels is not None)), "min")
+        return kernels if kernels and everywhere else Bf16Kernels()
+
+    def graph_recorder(self) -> CudaRecorder:
+        return CudaRecorder(self.device, _recording_stream(self.device))
 
     def outputs_stay_valid(self) -> bool:
         """A CUDA graph overwrites its outputs. It is Inductor's, or recorded on a side stream."""
@@ -100,6 +110,12 @@ def _set_tf32(on: bool) -> None:
     for name in "conv", "rnn":  # which would otherwise inherit torch.backends.fp32_precision
         if (operation := getattr(torch.backends.cudnn, name, None)) is not None:
             operation.fp32_precision = "tf32" if on else "ieee"
+
+
+@functools.cache
+def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all recordings, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 def _replays_graphs(device: torch.device) -> bool:

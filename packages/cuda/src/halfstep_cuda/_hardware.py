@@ -49,6 +49,11 @@ def has_native_bf16(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def launching_on(device: torch.device) -> torch.cuda.device:
+    """Triton launches on the current GPU, wherever the tensors are."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
 def _parse_index(requested: int | str | torch.device | None) -> int | None:
     text = str(requested).removeprefix("cuda:")
     if requested is None or text == "cuda":

@@ -5,30 +5,31 @@ that on average nothing is lost. The noise is a hash of a key and the element's 
 on no generator, so replicas agree, and a resumed run repeats it.
 """
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfstep._errors import warn
+from halfstep._bf16 import rules
 
 Rule = Callable[..., tuple[Tensor, ...]]
 
 _MIXERS = (0x2C1B3C6D, 0x297A2D39)
 _CPU_BLOCK, _DEVICE_BLOCK = 2**16, 2**24
+_PROBE = 2**12 + 99
 
 
 class Bf16Kernels:
     """A backend returns one from `bf16_kernels`, and may subclass it for speed.
 
-    It works in eager blocks, through `torch.compile` if `compile`, and if `lazy` on whole tensors
-    with every number as an input of the graph.
+    It works in eager blocks, or if `lazy` on whole tensors with every number as an input of the
+    graph.
     """
 
-    def __init__(self, *, compile: bool = False, lazy: bool = False) -> None:
-        self._compile, self._lazy = compile, lazy
+    def __init__(self, *, lazy: bool = False) -> None:
+        self._lazy = lazy
 
     def apply(
         self,
@@ -43,42 +44,68 @@ class Bf16Kernels:
         A row holds a rule's tensors, which have one shape. All are on one device. The elements of
         all rows are numbered in their order in memory, starting at `key`.
         """
-        device = rows[0][0].device
         first: Any = key
-        if self._lazy or self._compile:
-            first = self._upload(key, torch.int32, device)
-            uploaded = [self._upload(each, torch.float32, device) for each in scalars]
-            scalars = type(scalars)(*uploaded)
-        start = 0
+        if self._lazy:
+            device = rows[0][0].device
+            first = _upload(key, torch.int32, device)
+            scalars = type(scalars)(*(_upload(each, torch.float32, device) for each in scalars))
         with torch.no_grad():
-            for row in rows:
+            for start, row in self.numbered(rows):
                 if self._lazy:
                     self._compute(rule, row, scalars, first + start, applies)
                 else:
-                    for vectors in _as_vectors(row):
+                    with self.as_vectors(row) as vectors:
                         self.update(rule, vectors, scalars, first + start, applies)
-                start = (start + row[0].numel()) % 2**30
 
     def update(
         self, rule: Rule, vectors: Sequence[Tensor], scalars: Any, key: Any, applies: Tensor | None
     ) -> None:
         """One row, as contiguous vectors."""
-        size = vectors[0].numel()
-        if self._compile and size > 1:
-            from torch._dynamo import config, exc
-
-            try:
-                with config.patch(recompile_limit=64):  # one function serves every rule
-                    return _compiled()(self, rule, vectors, scalars, key, applies)
-            except exc.TorchDynamoException as error:
-                self._compile = False
-                reason = str(error).strip().splitlines()[0]
-                warn(f"Updates of bf16 weights run uncompiled, which is slower: {reason}")
         block = _CPU_BLOCK if vectors[0].is_cpu else _DEVICE_BLOCK
-        for at in range(0, size, block):
+        for at in range(0, vectors[0].numel(), block):
             parts = [vector[at : at + block] for vector in vectors]
             self._compute(rule, parts, scalars, key + at, applies)
-        return None
+
+    @staticmethod
+    def numbered(rows: Sequence[Sequence[Tensor]]) -> Iterator[tuple[int, Sequence[Tensor]]]:
+        """Each row, after the number that its first element adds to the key."""
+        start = 0
+        for row in rows:
+            yield start, row
+            start = (start + row[0].numel()) % 2**30
+
+    @staticmethod
+    @contextmanager
+    def as_vectors(row: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """The row in its first tensor's order in memory. Copies are written back afterwards."""
+        if not row[0].is_contiguous():
+            order = memory_order(row[0])
+            row = [tensor.permute(order) for tensor in row]
+        vectors = [tensor.contiguous().view(-1).detach() for tensor in row]
+        yield vectors
+        for tensor, vector in zip(row, vectors, strict=True):
+            if not tensor.is_contiguous() and 0 not in tensor.stride():
+                tensor.copy_(vector.view(tensor.shape))
+
+    def check(self, device: torch.device) -> None:
+        """Raise an ArithmeticError unless every rule gives on `device` what it does in plain torch.
+
+        The probe has whole blocks, a remainder, an unaligned view, and an update that is skipped.
+        """
+        generator = torch.Generator().manual_seed(0)
+        for rule, scalars, dtypes in rules.SAMPLES:
+            start = torch.rand(len(dtypes), _PROBE, generator=generator, device="cpu")
+            results = []
+            for kernels, place in (self, device), (Bf16Kernels(), start.device):
+                row = [each.to(place, kind) for each, kind in zip(start, dtypes, strict=True)]
+                rows = [row, [tensor.clone()[1:] for tensor in row]]
+                for applies in torch.tensor([True, False], device=place):
+                    kernels.apply(rule, rows, scalars, 2**31 - 9, applies)
+                results.append(torch.cat([t.cpu().float() for each in rows for t in each]))
+            ours, plain = results
+            # A square root may differ in its last bit, which now and then tips a rounding.
+            if (ours != plain).float().mean() > 1e-3 or not ours.allclose(plain, 0.01, 1e-6):
+                raise ArithmeticError(f"its {rule.__name__} differs from the plain rule")
 
     def reinterpret(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """The same bits as another dtype of their size."""
@@ -97,14 +124,6 @@ class Bf16Kernels:
                 value = torch.where(value.isnan(), value, self.reinterpret(bits, torch.float32))
             target.copy_(value if applies is None else torch.where(applies, value, target))
 
-    def _upload(self, number: Any, dtype: torch.dtype, device: torch.device) -> Any:
-        """A number that a graph held as a constant would compile it anew for each value."""
-        if number is None or isinstance(number, Tensor):
-            return number if number is None else number.to(device, dtype)
-        if self._lazy:
-            return torch.tensor([number], dtype=dtype).to(device)[0]
-        return torch.full((), number, dtype=dtype, device=device)
-
 
 def memory_order(tensor: Tensor) -> list[int]:
     """Its dimensions, from the outermost in memory to the innermost."""
@@ -122,18 +141,8 @@ def _as_int32(key: Any) -> Any:
     return key if isinstance(key, Tensor) else (key + 2**31) % 2**32 - 2**31
 
 
-def _as_vectors(row: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Yields the row once, in the first tensor's order in memory, and then writes back copies."""
-    if not row[0].is_contiguous():
-        order = memory_order(row[0])
-        row = [tensor.permute(order) for tensor in row]
-    vectors = [tensor.contiguous().view(-1).detach() for tensor in row]
-    yield vectors
-    for tensor, vector in zip(row, vectors, strict=True):
-        if not tensor.is_contiguous() and 0 not in tensor.stride():
-            tensor.copy_(vector.view(tensor.shape))
-
-
-@functools.cache
-def _compiled() -> Callable[..., None]:
-    return torch.compile(Bf16Kernels._compute, dynamic=True)
+def _upload(number: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """A number that a graph held as a constant would compile it anew for each value."""
+    if number is None or isinstance(number, Tensor):
+        return number if number is None else number.to(device, dtype)
+    return torch.tensor([number], dtype=dtype).to(device)[0]

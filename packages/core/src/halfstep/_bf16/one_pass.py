@@ -31,18 +31,21 @@ def step(
     applies: Tensor | None,
 ) -> list[Tensor]:
     """Update the group's parameters. Returns the counts of steps, which it raised by one."""
-    is_sgd = isinstance(optimizer, SGD)
-    alike: dict[tuple[Rule, Any, torch.device], list[list[Tensor]]] = defaultdict(list)
+    if not (parameters := group["params"]):
+        return []
     counts: list[Tensor] = []
-    for parameter in group["params"]:
-        if is_sgd:
-            rule, state, age = _sgd_state(optimizer, group, parameter)
-        else:
-            rule, state, count = _adam_state(optimizer, group, parameter)
-            counts.append(count.add_(1))
-            age = int(count)
-        alike[rule, age, parameter.device].append([parameter, parameter.grad, *state])
-    for (rule, age, _), rows in alike.items():
+    if is_sgd := isinstance(optimizer, SGD):
+        rule: Rule = rules.momentum if group["momentum"] else rules.sgd
+        states, ages = zip(*(_sgd_state(optimizer, group, p) for p in parameters), strict=True)
+    else:
+        rule = rules.amsgrad if group["amsgrad"] else rules.adam
+        states, steps = zip(*(_adam_state(optimizer, group, p) for p in parameters), strict=True)
+        torch._foreach_add_(counts := list(steps), 1)
+        ages = tuple(map(int, counts))
+    alike: dict[tuple[int, torch.device], list[list[Tensor]]] = defaultdict(list)
+    for parameter, state, age in zip(parameters, states, ages, strict=True):
+        alike[age, parameter.device].append([parameter, parameter.grad, *state])
+    for (age, _), rows in alike.items():
         scalars = (_sgd_scalars if is_sgd else _adam_scalars)(group, age, factor)
         rounding.apply(rule, rows, scalars, applies)
     return counts
@@ -50,15 +53,14 @@ def step(
 
 def _adam_state(
     optimizer: Optimizer, group: Group, parameter: Tensor
-) -> tuple[Rule, list[Tensor], Tensor]:
+) -> tuple[list[Tensor], Tensor]:
     state = optimizer.state[parameter]
     names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
     if not state:
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
         state.update({name: torch.zeros_like(parameter) for name in names})
     state["step"] = state["step"].cpu()
-    rule = rules.amsgrad if group["amsgrad"] else rules.adam
-    return rule, [state[name] for name in names], state["step"]
+    return [state[name] for name in names], state["step"]
 
 
 def _adam_scalars(group: Group, step: int, factor: float | Tensor) -> rules.Adam:
@@ -77,15 +79,13 @@ def _adam_scalars(group: Group, step: int, factor: float | Tensor) -> rules.Adam
     )
 
 
-def _sgd_state(
-    optimizer: Optimizer, group: Group, parameter: Tensor
-) -> tuple[Rule, list[Tensor], int]:
+def _sgd_state(optimizer: Optimizer, group: Group, parameter: Tensor) -> tuple[list[Tensor], int]:
     if not group["momentum"]:
-        return rules.sgd, [], 0
+        return [], 0
     state = optimizer.state[parameter]
     if first := state.get("momentum_buffer") is None:
         state["momentum_buffer"] = torch.zeros_like(parameter)
-    return rules.momentum, [state["momentum_buffer"]], int(not first)
+    return [state["momentum_buffer"]], int(not first)
 
 
 def _sgd_scalars(group: Group, has_velocity: int, factor: float | Tensor) -> rules.Sgd:

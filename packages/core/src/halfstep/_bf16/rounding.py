@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -37,13 +38,13 @@ class Rounding:
 
     def add(self, total: Tensor, term: Tensor) -> Tensor:
         """`total + term`, in the memory of `total` if both are dense and bf16."""
-        if not (is_dense_bf16(total) and is_dense_bf16(term)) or term.requires_grad:
+        if not _adds_in_place(total, term):
             return total + term
         self.apply(rules.add, [(total, term)])
         return total
 
     @contextmanager
-    def accumulating(self, slots: Iterable[Any]) -> Iterator[None]:
+    def adding_during(self, slots: Iterable[Any]) -> Iterator[None]:
         """Surrounds a backward. Rounded to nearest, a sum in bf16 stalls after 256 equal terms."""
         with ExitStack() as stack:
             for index, slot in enumerate(slots):
@@ -54,24 +55,26 @@ class Rounding:
             yield
 
     @contextmanager
-    def accumulating_shards(self, parameters: Iterable[Tensor]) -> Iterator[None]:
-        """The same for gradients that a reducer adds up, which calls the hooks that run after."""
-        held = {p: p.grad for p in parameters if p.grad is not None and p.requires_grad}
-
-        def join(own: Rounding, parameter: Any) -> None:
-            if parameter in held:
-                parameter.grad = own.add(held.pop(parameter), parameter.grad)
-
-        with ExitStack() as stack:
-            for index, parameter in enumerate(held):
-                hook = functools.partial(join, Rounding(self._kernels, *self._occasion, index))
-                stack.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
-                parameter.grad = None
-            try:
-                yield
-            finally:
-                for parameter, total in held.items():
-                    parameter.grad = total
+    def adding_after(self, slots: Iterable[Any]) -> Iterator[None]:
+        """The same in one call of the kernels, at the cost of holding old and new gradients."""
+        totals = {s: s.grad for s in slots if s.grad is not None and is_dense_bf16(s.grad)}
+        for slot in totals:
+            slot.grad = None
+        try:
+            yield
+            rows = defaultdict(list)
+            for slot, total in totals.items():
+                if (term := slot.grad) is None:
+                    continue
+                if _adds_in_place(total, term):
+                    rows[total.device].append((total, term))
+                else:
+                    totals[slot] = total + term
+            for on_one_device in rows.values():
+                self.apply(rules.add, on_one_device)
+        finally:
+            for slot, total in totals.items():
+                slot.grad = total
 
     def _join(self, slot: Any, gradient: Tensor | None) -> Tensor | None:
         total = slot.grad
@@ -79,6 +82,10 @@ class Rounding:
             return gradient
         slot.grad = None
         return self.add(total, gradient)
+
+
+def _adds_in_place(total: Tensor, term: Tensor) -> bool:
+    return is_dense_bf16(total) and is_dense_bf16(term) and not term.requires_grad
 
 
 def is_dense_bf16(tensor: Tensor) -> bool:

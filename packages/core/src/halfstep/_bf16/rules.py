@@ -75,6 +75,19 @@ def assign(target: Tensor, source: Tensor, _: tuple[()]) -> tuple[Tensor, ...]:
     return (source,)
 
 
+_ADAM = Adam(0.7, -1.0, 0.1, 0.999, 0.1, 0.001, 0.01, 1.3, 1e-3)
+_SGD = Sgd(0.7, 1.0, None, 0.01, 0.9, 0.8, 0.6, 0.5)
+SAMPLES: list[tuple[Any, Any, list[torch.dtype]]] = [
+    (adam, _ADAM, [torch.bfloat16] * 4),
+    (amsgrad, _ADAM._replace(l2=None), [torch.bfloat16] * 5),
+    (sgd, _SGD._replace(l2=0.1), [torch.bfloat16] * 2),
+    (momentum, _SGD, [torch.bfloat16] * 3),
+    (add, (), [torch.bfloat16] * 2),
+    (assign, (), [torch.bfloat16, torch.float32]),
+]
+"""Each rule with scalars to try it on, and its tensors' dtypes."""
+
+
 def _slope(weight: Tensor, gradient: Tensor, at: Adam | Sgd) -> tuple[Tensor, Tensor]:
     gradient = gradient * at.factor
     slope = gradient * at.sign

@@ -6,8 +6,8 @@ updates. Once that verdict is on the host, `_record` counts the update and moves
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -251,13 +251,14 @@ class Engine:
         options: Mapping[str, Any],
     ) -> list[Window]:
         windows, several = self.windows, len(self.windows) > 1
+        bf16_weights = self.settings.bf16_weights
         # If this weight alone decides on the update, a skip drops the gradients for free.
         decides = not (self.settings.weighted or several)
         if decides and (weight != 0 if is_known(weight) else self.numbers.readable):
             counts: Truth = True
         else:
             counts = self.numbers.operand(weight) > 0
-        if counts is True and not (several or self.reducers or self.settings.bf16_weights):
+        if counts is True and not (several or self.reducers or bf16_weights):
             loss.backward(**options)
             return windows
         before = [window.fingerprint_of_used() for window in windows] if several else []
@@ -274,10 +275,7 @@ class Engine:
                 stack.enter_context(backward.dropping_own_gradients(counts, loss, gathers))
             elif counts is not True:
                 stack.enter_context(backward.dropping_gradients(counts, windows))
-            if self.settings.bf16_weights:
-                slots = {w.hidden.get(p, p): None for w in windows for p in w.parameters()}
-                stack.enter_context(self._rounding("backward").accumulating(slots))
-            with self._rounding_shards():
+            with self._adding_in_bf16(overlaps=alone) if bf16_weights else nullcontext():
                 loss.backward(**options)
             if several:
                 pairs = zip(windows, before, strict=True)
@@ -290,12 +288,22 @@ class Engine:
         """Its noise differs from backward to backward, and from stream to stream."""
         return Rounding(self.updater.kernels, purpose, self.streams.rank, self.backwards)
 
-    def _rounding_shards(self) -> AbstractContextManager[None]:
-        """Replicas of a shard must round alike, so this noise is the same on all ranks."""
-        if not (self.settings.bf16_weights and self._always_reducing):
-            return nullcontext()
-        rounding = Rounding(self.updater.kernels, "shards", self.backwards)
-        return rounding.accumulating_shards({p: None for w in self.windows for p in w.hidden})
+    @contextmanager
+    def _adding_in_bf16(self, overlaps: bool) -> Iterator[None]:
+        """Surrounds a backward. If a reduction `overlaps` it, each sum is needed at once."""
+        rounding, windows = self._rounding("backward"), self.windows
+        slots = {w.hidden.get(p, p): None for w in windows for p in w.parameters()}
+        shards = {p: None for window in windows for p in window.hidden}
+        # Where a launch costs nothing, or whole gradients are dear, memory counts for more.
+        launches_count = self.numbers.asynchronous and not self.backend.lazy
+        after = launches_count and not (overlaps or shards)
+        # Replicas of a shard must round alike, so this noise is the same on all ranks.
+        shared = Rounding(self.updater.kernels, "shards", self.backwards)
+        with (
+            rounding.adding_after(slots) if after else rounding.adding_during(slots),
+            shared.adding_after(shards if self._always_reducing else ()),
+        ):
+            yield
 
     def _reduce(self, window: Window) -> None:
         if window.reducers:

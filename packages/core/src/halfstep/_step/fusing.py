@@ -34,6 +34,15 @@ def with_fused_kernels(
     return [{**group, "fused": True} for group in groups]
 
 
+def follow_layouts(optimizer: Optimizer) -> None:
+    """Fused kernels walk raw memory, and state may date from before a move to channels last."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items() if getattr(parameter, "ndim", 0) > 3 else ():
+            alike = type(value) is Tensor and value.shape == parameter.shape
+            if alike and value.stride() != parameter.stride() and _is_dense(parameter):
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
 def by_mesh(groups: Sequence[Group]) -> list[Group]:
     """One call of a kernel takes whole tensors, or shards that are spread over the same ranks."""
     parts: dict[Any, Group] = {}

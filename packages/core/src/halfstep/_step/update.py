@@ -47,6 +47,8 @@ class Updater:
     def route(self, window: Window) -> Route:
         optimizer, in_one_pass = window.optimizer, None
         groups = own = optimizer.param_groups
+        if any(group.get("fused") for group in groups):
+            fusing.follow_layouts(optimizer)
         # A hook or a wrapper may read the gradients, or change them after the route is chosen.
         stock = bare_step.has_torchs_step(optimizer) and not bare_step.has_pre_hooks(optimizer)
         if self._rounds(window):
@@ -93,10 +95,9 @@ class Updater:
         """Update without knowing `applies`. If it turns out false, call the result."""
         optimizer = route.window.optimizer
         states = [state for state in optimizer.state.values() if state]
-        if self._backend.lazy:
-            on_host = self._step_and_select(applies, route, gradients, factor)
-        else:
-            on_host = [(count, count - 1) for count in self._run(route, (), factor, applies)]
+        lazy = self._backend.lazy
+        on_host = self._step_and_select(applies, route, gradients, factor) if lazy else []
+        counts = [] if lazy else self._run(route, (), factor, applies)
 
         def undo() -> None:
             # State that this step created holds nothing, or for fused SGD whatever memory did.
@@ -105,6 +106,8 @@ class Updater:
                 del optimizer.state[parameter]
             for tensor, before in on_host:
                 tensor.copy_(before)
+            for count in counts:
+                count.sub_(1)
 
         return undo
 

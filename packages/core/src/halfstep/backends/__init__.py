@@ -1,7 +1,8 @@
 """The parts from which a backend is built."""
 
 from halfstep._bf16.kernels import Bf16Kernels
-from halfstep._protocols import GradientSlot, Reducer
+from halfstep._loss.rows import cross_entropy_rows
+from halfstep._protocols import GradientSlot, GraphRecorder, Reducer
 from halfstep.backends._eager import EagerBackend
 from halfstep.backends._process_group import ProcessGroupCollectives
 from halfstep.backends._reducers import MeanReducer, SoloReducer
@@ -13,10 +14,12 @@ __all__ = [
     "DynamicScaler",
     "EagerBackend",
     "GradientSlot",
+    "GraphRecorder",
     "MeanReducer",
     "NullScaler",
     "ProcessGroupCollectives",
     "Reducer",
     "Repair",
     "SoloReducer",
+    "cross_entropy_rows",
 ]

@@ -1,0 +1,1 @@
+"""A language model's loss, computed without ever holding all its logits."""
