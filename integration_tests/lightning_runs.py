@@ -128,6 +128,20 @@ def checkpointed_lora():
     return model
 
 
+@SCENARIOS.add()
+def the_options_for_speed_change_nothing():
+    torch.compiler.reset()
+    options = {"fuse_loss": True, "recompute": True, "channels_last": True}
+    options["compile"] = {"blocks": True, "backend": "aot_eager"}
+    stock, ours = (
+        fit(Module(), each, accumulate_grad_batches=3) for each in (None, FP32 | options)
+    )
+    assert_same_weights(ours, stock, atol=2e-6)
+    batch = next(iter(data()))
+    assert ours.net(input_ids=batch, labels=batch).logits is None
+    assert type(ours.net.model.layers[0]) is not type(stock.net.model.layers[0])
+
+
 @SCENARIOS.add(
     [lightning, "norm", llama],
     [lightning, "value", checkpointed_lora],

@@ -308,9 +308,9 @@ def routed_update(start, shard):
     return model
 
 
-@scenario(["list"], ["dict"])
-def ranks_may_call_different_experts(container):
-    assert isinstance(routed_update(Routed(container), True).layers[0], FSDPModule)
+@scenario(["list", {"wrap": "layers.*"}], ["dict", True])
+def ranks_may_call_different_experts(container, shard):
+    assert isinstance(routed_update(Routed(container), shard).layers[0], FSDPModule)
 
 
 @scenario([False], [True])

@@ -199,6 +199,7 @@ def test_a_plain_backward_under_a_loss_scale_is_an_error():
     [
         ({"accumulate": 2}, {}, "accumulate_grad_batches"),
         ({"compile": True}, {}, "torch.compile"),
+        ({"graphs": True}, {}, "graphs= is Lightning's affair"),
         ({"ddp": {"bucket_cap_mb": 1}}, {}, "DDPStrategy"),
         ({"shard": True}, {}, "shard=.*halfstep.Runtime"),
         ({"max_grad_norm": 1.0}, {"gradient_clip_val": 2.0}, "max_grad_norm=1.0.*clip_val=2.0"),

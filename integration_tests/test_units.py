@@ -37,16 +37,16 @@ def test_layers_that_may_be_dropped_are_no_units():
     assert (units_of(wav2vec2(0.0)), units_of(wav2vec2(0.1))) == (["layers.0"], [])
 
 
-def test_a_sequential_counts_only_if_it_is_most_of_the_model():
+def test_a_stack_may_have_any_name():
     model = nn.Linear(1, 1)
-    model.image, model.text = (nn.Sequential(nn.Linear(4, 4)) for _ in range(2))
-    assert units_of(model) == []
+    model.encoders = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
     model.net = nn.Sequential(nn.Linear(9, 9), nn.ReLU(), nn.Linear(9, 9))
-    assert units_of(model) == ["net.0", "net.2"]
+    assert units_of(model) == ["encoders.0", "encoders.1", "net.0", "net.2"]
+    assert list(choose_units(model, ShardOptions(wrap=()), ())) == [model]
 
 
 def test_a_large_model_without_units_is_told_of(caplog):
     model = nn.Linear(1, 1)
-    model.parts = nn.ModuleList(nn.Linear(2**13, 2**13, device="meta") for _ in range(2))
+    model.parts = nn.ModuleDict({key: nn.Linear(2**13, 2**13, device="meta") for key in "ab"})
     assert units_of(model) == []
     assert "Name its blocks in shard={'wrap': ...}" in caplog.text

@@ -98,6 +98,20 @@ def poison(layer, steps, trainer, rank=0):
     layer.register_forward_hook(spoil)
 
 
+@SCENARIOS.add()
+def the_options_for_speed_change_nothing():
+    torch.compiler.reset()
+    options = {"fuse_loss": True, "recompute": True, "channels_last": True, "compile": "blocks"}
+    ours, stock = make(llama(), FP32 | options, torch_compile_backend="aot_eager"), trained(llama())
+    logits = []
+    ours.model.register_forward_hook(lambda *given: logits.append(given[2].logits))
+    ours.train()
+    assert not any(map(torch.is_tensor, logits))
+    assert type(ours.model.model.layers[0]) is not type(stock.model.model.layers[0])
+    assert_same_run(ours, stock)
+    assert ours.predict(ours.eval_dataset).predictions.shape == (7, 7, VOCABULARY)
+
+
 @SCENARIOS.add([llama], [classifier], [lora])
 def equals_the_stock_trainer_in_fp32(build):
     settings = {"activation_checkpointing": build is lora}

@@ -70,9 +70,13 @@ class _Queue:
     def __init__(self):
         self.length = self.finished = 0
         self.counts = []
+        self.capture = None
+        """The graph of pretend_graphs.py that takes all work for now."""
         self._downloads = []
 
     def add(self, name):
+        if self.capture is not None:
+            return
         self.length += 1
         for waits in self.counts:
             waits.operations.append(name)
@@ -87,14 +91,20 @@ class _Queue:
             target.fill_(torch.iinfo(target.dtype).max)
 
     def block(self, kind):
+        self._require_no_capture()
         for waits in self.counts:
             waits.blocking.append(BlockingWait(kind, _caller()))
         self._finish(self.length)
 
     def wait_for(self, position):
+        self._require_no_capture()
         for waits in self.counts:
             waits.events.append(EventWait(self.length - position, _caller()))
         self._finish(position)
+
+    def _require_no_capture(self):
+        if self.capture is not None:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
     def _finish(self, position):
         self.finished = max(self.finished, position)
@@ -205,7 +215,7 @@ def _copy(target, source, non_blocking=False):
         return target
     if target.is_cpu or (source.is_cpu and not non_blocking):
         _queue.block("read" if target.is_cpu else "upload")
-    into.copy_(values)
+    _execute(aten.copy_.default, (into, values), {})
     return target
 
 
@@ -247,9 +257,7 @@ def _run(op, *args, **kwargs):
     args, kwargs = tree_map_only(torch.Tensor, lambda t: views.get(id(t), t), (args, kwargs))
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
-    seeded = torch.Tag.nondeterministic_seeded in op.tags
-    with _module.drawing() if seeded else contextlib.nullcontext(), _without_cpu_autocast():
-        result = op(*args, **kwargs)
+    result = _execute(op, args, kwargs)
 
     given = {id(views[id(tensor)]): tensor for tensor in tensors if not tensor.is_cpu}
 
@@ -262,6 +270,14 @@ def _run(op, *args, **kwargs):
         return tensor
 
     return tree_map_only(torch.Tensor, on_device, result)
+
+
+def _execute(op, args, kwargs):
+    seeded = torch.Tag.nondeterministic_seeded in op.tags
+    with _module.drawing() if seeded else contextlib.nullcontext(), _without_cpu_autocast():
+        if _queue.capture is None:
+            return op(*args, **kwargs)
+        return _queue.capture.add(op, args, kwargs)
 
 
 def _without_cpu_autocast():

@@ -5,6 +5,8 @@ import copy
 import functools
 import warnings
 
+import graph_checks
+import kernel_checks
 import pytest
 import torch
 from bf16_helpers import Job, in_fp32, share_of_fp32s_move
@@ -12,6 +14,7 @@ from cuda_helpers import TF32_SETTINGS, needs_gpu, tf32_setting
 from torch import nn
 
 import halfstep
+from halfstep._bf16 import rules
 from halfstep.testing import BackendTests
 
 pytestmark = needs_gpu
@@ -122,6 +125,80 @@ def test_small_updates_of_bf16_weights_add_up(kind):
     job = Job(make, "cuda", precision="bf16", max_grad_norm=90.0).run(range(100), spoiled=[3])
     plain, _ = in_fp32(make, [0, 1, 2, *range(4, 100)], max_norm=90.0)
     assert share_of_fp32s_move(job.model, plain) == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("name", kernel_checks.CHECKS)
+def test_triton_kernels(name):
+    pytest.importorskip("triton")
+    kernel_checks.CHECKS[name](halfstep.get_backend("cuda").device)
+
+
+def test_the_update_reaches_the_end_of_a_huge_tensor():
+    if torch.cuda.mem_get_info()[0] < 10 * 2**30:
+        pytest.skip("it needs 10 GB")
+    row = [torch.ones(2**31 + 5000, dtype=torch.bfloat16, device="cuda") for _ in range(2)]
+    halfstep.get_backend("cuda").bf16_kernels().apply(rules.add, [row], (), 0)
+    assert [each.item() for each in row[0].aminmax()] == [2, 2]
+
+
+@pytest.mark.filterwarnings("error:.*in plain torch")
+@pytest.mark.parametrize("graphs", [False, True])
+def test_bf16_weights_and_the_fused_loss_run_in_triton_and_never_wait(graphs):
+    class Head(nn.Linear):
+        def forward(self, hidden, target):
+            return halfstep.linear_cross_entropy(hidden, self.weight, target, self.bias)
+
+    pytest.importorskip("triton")
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("Triton needs Ampere or later")
+    rt = halfstep.Runtime("cuda", weights="bf16", accumulate=2, max_grad_norm=1.0, graphs=graphs)
+    hidden, target = (
+        torch.randn(5000, 64, device="cuda"),
+        torch.randint(999, (5000,), device="cuda"),
+    )
+    plain = copy.deepcopy(model := Head(64, 1001).cuda())
+    nn.functional.cross_entropy(nn.Linear.forward(plain, hidden), target).backward()
+    model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters(), 1e-9))
+    for _ in range(2):
+        optimizer.zero_grad()
+        with counting_syncs() as syncs:
+            for _ in range(2):
+                rt.backward(model(hidden, target))
+                optimizer.step()
+    assert not syncs
+    assert (model.weight.grad - plain.weight.grad).norm() < 0.02 * plain.weight.grad.norm()
+
+
+@pytest.mark.parametrize("name", graph_checks.CHECKS)
+def test_graphs(name):
+    graph_checks.CHECKS[name](lambda precision: halfstep.get_backend("cuda", precision=precision))
+
+
+@pytest.mark.parametrize("options", [{"graphs": True}, {"recompute": True}], ids=str)
+def test_compiled_blocks_and_the_fused_loss_track_fp32(options):
+    pytest.importorskip("transformers")
+    import small_transformers as small
+
+    torch.compiler.reset()
+    rt = halfstep.Runtime("cuda", weights="bf16", compile="blocks", fuse_loss=True, **options)
+    plain, model = small.llama().cuda(), rt.prepare(small.llama())
+    for seed, length in enumerate([7, 9, 7]):
+        batch = [small.tokens(2, seed, length).cuda()]
+        for each in plain, model:
+            each.zero_grad()
+            small.language_loss(each, batch).backward()
+        for ours, exact in zip(model.parameters(), plain.parameters(), strict=True):
+            assert (ours.grad - exact.grad).norm() < 0.05 * exact.grad.norm()
+
+
+def test_channels_last_tracks_fp32():
+    plain = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3)).cuda()
+    model = halfstep.Runtime("cuda", channels_last=True).prepare(copy.deepcopy(plain))
+    ours, exact = (
+        each(torch.arange(2048.0).sin().view(4, 8, 8, 8).cuda()) for each in (model, plain)
+    )
+    assert ours.is_contiguous(memory_format=torch.channels_last)
+    assert (ours - exact).norm() < 0.02 * exact.norm()
 
 
 @pytest.mark.parametrize("compiler", ["halfstep", "the user"])

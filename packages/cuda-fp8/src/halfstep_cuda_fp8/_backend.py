@@ -272,6 +272,14 @@ class CudaFp8Backend(CudaBackend):
             return self._engine.checkpoint(functools.partial(function, **kwargs), *args)
         return super().checkpoint(function, *args, **kwargs)
 
+    def graph_recorder(self) -> Any:
+        if self.device.type != "cuda" or (self.engine != TORCHAO and not self._fell_back):
+            raise ValueError(
+                "In fp8, graphs=True needs a GPU and engine='torchao', since Transformer Engine "
+                "keeps state on the host. Choose that engine, or leave graphs out."
+            )
+        return super().graph_recorder()
+
     def state_dict(self) -> dict[str, Any]:
         scales = self._models.scales()
         return super().state_dict() | ({"fp8_scales": scales} if scales else {})

@@ -173,7 +173,8 @@ def different_calls(found: str) -> HalfstepError:
     return HalfstepError(
         f"The ranks are in different calls: {found}. All ranks must make the same calls in the "
         "same order, and with shard=True that includes every forward and backward. To pass over "
-        "a batch on one rank, give its backward weight=0."
+        "a batch on one rank, give its backward weight=0. Keep experts or heads that only some "
+        "ranks call in a ModuleDict, or leave them out of shard={'wrap': ...}."
     )
 
 

@@ -43,17 +43,21 @@ class _Link:
         self.module, self.backend, self.upcast = module, backend, upcast
         self.compile_options, self.peers, self.job = compile_options, peers, job
         self.compiled: Callable[..., Any] | None = None
+        self.graphs = None if job is None else job[1].passes.graphs(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has weights of its own, so it has no part in this job's windows."""
         return _Link, (self.module, self.backend, self.upcast, self.compile_options, self.peers)
 
     def leave_job(self) -> None:
-        self.job = self.compiled = None
+        self.job = self.compiled = self.graphs = None
+
+    def is_watched(self) -> bool:
+        """Whether hooks are looking for a NaN's layer, which only plain calls let them do."""
+        return self.job is not None and self.job[0].engine.watch.active
 
     def callee(self) -> Callable[..., Any]:
-        watched = self.job is not None and self.job[0].engine.watch.active
-        if self.compile_options is None or (watched and not self.backend.lazy):
+        if self.compile_options is None or (self.is_watched() and not self.backend.lazy):
             return self.module
         if self.compiled is None:
             self.compiled = self.backend.compile(self.module, **self.compile_options)
@@ -64,7 +68,10 @@ class _Link:
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.peers is not None:
             self.meet((args, kwargs))
-        outputs = self.run(self.callee(), *args, **kwargs)
+        callee = self.callee()
+        if self.graphs is not None and not (self.is_watched() or torch.compiler.is_compiling()):
+            callee = functools.partial(self.graphs, callee)
+        outputs = self.run(callee, *args, **kwargs)
         evaluating = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
         if evaluating and SHARDING in vars(self.module):
             # No backward will come to do it, and a change to a gathered copy would be lost.
@@ -124,8 +131,8 @@ class PreparedModel(nn.Module):
         job: Job,
         wiring: Wiring,
         upcast: bool,
-        compile_options: dict[str, Any] | None,
     ) -> None:
+        compile_options = wiring.passes.speed.compile_whole
         upcast, backend = upcast and job.backend.precision != "fp32", job.backend
         peers = Peers(backend, size) if (size := job.loop.engine.layout.tensor) > 1 else None
         # First, so that a deep copy starts at the module, which may know how to copy its shards.

@@ -20,12 +20,14 @@ from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.peers import Peers
 from halfstep._runtime.weights import Weights, refuse_fp16
 from halfstep._runtime.wiring import Wiring
+from halfstep._speed.options import Speed
+from halfstep._speed.passes import Passes
 
 
 @dataclass(frozen=True)
 class ModelOptions:
     keep_fp32: tuple[str, ...]
-    compile: dict[str, Any] | None
+    speed: Speed
     shard: Any
     weights: Weights
     upcast_outputs: bool
@@ -34,7 +36,8 @@ class ModelOptions:
 class Preparer:
     def __init__(self, job: Job, options: ModelOptions, guard_was_asked: bool) -> None:
         self.job, self.options, self._guard_was_asked = job, options, guard_was_asked
-        self.wiring = Wiring(job, options.keep_fp32, options.shard, options.weights)
+        passes = Passes(options.speed, job.backend, options.shard, job.loop.engine.watch)
+        self.wiring = Wiring(job, options.keep_fp32, options.shard, options.weights, passes)
         # Keyed by id, and each entry keeps its original alive.
         self._prepared: dict[int, tuple[Any, Any]] = {}
         self._feeds: dict[PreparedLoader, Feed] = {}
@@ -133,6 +136,7 @@ class Preparer:
                 raise ValueError("Run one batch through a model with lazy layers before prepare.")
         if modules and not job.models:
             check_patterns(modules, self.options.keep_fp32)
+            self.wiring.passes.check(modules)
         optimizers = [each for each in objects if isinstance(each, Optimizer)]
         self.check_optimizers(job.loop.accumulate, optimizers)
         if self.options.weights == "keep" and job.loop.engine.units.scaling:
@@ -142,8 +146,8 @@ class Preparer:
         job, options = self.job, self.options
         if isinstance(original, nn.Module):
             job.models.append(module := self.wiring.add_model(original))
-            job.loop.engine.watch.add_model(module, options.compile is not None)
-            model = PreparedModel(module, job, self.wiring, options.upcast_outputs, options.compile)
+            job.loop.engine.watch.add_model(module, options.speed.compile is not None)
+            model = PreparedModel(module, job, self.wiring, options.upcast_outputs)
             self._prepared[id(module)] = (module, model)
             return model
         if isinstance(original, Optimizer):

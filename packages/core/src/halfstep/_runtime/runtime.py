@@ -32,6 +32,7 @@ from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.prepare import ModelOptions, Preparer
 from halfstep._runtime.scaler import CurrentScaler
 from halfstep._runtime.weights import check_precision, parse_weights
+from halfstep._speed.options import parse_speed
 from halfstep._text import suggest
 from halfstep._tree import tensors_in
 from halfstep.backends._registry import get_backend, option_names, resolve, unknown_options
@@ -65,9 +66,13 @@ class Runtime:
         scaler: Mapping[str, float] | None = None,
         skip_nonfinite: bool | None = None,
         keep_fp32: str | Iterable[str] = (),
-        compile: bool | Mapping[str, Any] = False,
+        compile: bool | Literal["blocks"] | Mapping[str, Any] = False,
         shard: bool | Mapping[str, Any] = False,
         upcast_outputs: bool = True,
+        recompute: Any = False,
+        fuse_loss: bool = False,
+        channels_last: bool = False,
+        graphs: bool | int = False,
         **backend_options: Any,
     ) -> None:
         accumulate, kept_as = _parse_accumulate(accumulate), parse_weights(weights)
@@ -76,16 +81,11 @@ class Runtime:
         for name, value, kinds, wanted in (
             ("scaler", scaler, (Mapping, type(None)), "a mapping such as {'init_scale': 1024}"),
             ("skip_nonfinite", skip_nonfinite, (bool, type(None)), "True, False or None"),
-            (
-                "compile",
-                compile,
-                (bool, Mapping),
-                "a bool, or a mapping of torch.compile's options",
-            ),
         ):
             if not isinstance(value, kinds):
                 raise TypeError(f"{name} must be {wanted}, not {value!r}.")
         sharding = parse_shard(shard)
+        speed = parse_speed(compile, recompute, fuse_loss, channels_last, graphs)
 
         self._backend = _backend_from(backend, precision, backend_options, bool(shard))
         optional(self._backend, "check_shard")(shard)
@@ -106,7 +106,7 @@ class Runtime:
         self._job = Job(self._backend, self._loop)
         options = ModelOptions(
             keep_fp32=(keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32),
-            compile=dict(compile) if isinstance(compile, Mapping) else {} if compile else None,
+            speed=speed,
             shard=shard,
             weights=kept_as,
             upcast_outputs=upcast_outputs,

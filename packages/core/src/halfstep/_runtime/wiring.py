@@ -1,6 +1,7 @@
 """Joins models to the optimizers that train them, and again whenever either has changed."""
 
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
@@ -19,6 +20,8 @@ from halfstep._runtime.keep_fp32 import HALF_DTYPES, kept_names, matching_names,
 from halfstep._runtime.values import Values
 from halfstep._runtime.weights import Weights, keep_in_bf16, upcast_trainable
 from halfstep._shards import is_sharded
+from halfstep._speed.blocks import compiler_settings
+from halfstep._speed.passes import Passes
 from halfstep.backends._reducers import MeanReducer
 from halfstep.backends._repair import Repair, adopt, rebind
 
@@ -67,7 +70,10 @@ class _Wired:
 
 
 class Wiring:
-    def __init__(self, job: Job, keep_fp32: tuple[str, ...], shard: Any, weights: Weights) -> None:
+    def __init__(
+        self, job: Job, keep_fp32: tuple[str, ...], shard: Any, weights: Weights, passes: Passes
+    ) -> None:
+        self.passes = passes
         self._job, self._keep_fp32, self._shard, self._weights = job, keep_fp32, shard, weights
         self.distribute: Callable[..., Reducer] = job.backend.distribute
         """A Trainer that reduces the gradients by itself replaces it."""
@@ -94,8 +100,10 @@ class Wiring:
                 values.make_real(module)
                 module = self._place(module, kept)
             self._hook_fp32(module, kept)
+            self.passes.apply(module)
             reducer = self.distribute(module, self._shard, kept)
         except Exception:
+            self.passes.undo(module)
             values.put_back(module)
             raise
         values.fill_shards(module)
@@ -105,6 +113,7 @@ class Wiring:
 
     def remove_model(self, module: nn.Module) -> None:
         optional(self._models.pop(module).reducer, "close")()
+        self.passes.undo(module)
         self._trained_from_outside.discard(module)
 
     def trained_from_outside(self) -> None:
@@ -123,7 +132,10 @@ class Wiring:
         return bool(self._models[module].optimizers)
 
     def run_compiled(self, module: nn.Module, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with optional(self._models[module].reducer, "during_compiled_forward")():
+        with (
+            optional(self._models[module].reducer, "during_compiled_forward")(),
+            compiler_settings() if self.passes.speed.recompute else nullcontext(),
+        ):
             return compiled(*args, **kwargs)
 
     def refresh(self) -> None:
@@ -222,6 +234,7 @@ class Wiring:
         if elsewhere:
             self._place(module, kept)
         self._hook_fp32(module, kept)
+        self.passes.apply(module)
         # Some forwards make a layer without weights each time, which is no affair of the ranks.
         if has_other_tensors and (refresh := optional(wired.reducer, "refresh")):
             refresh(kept)

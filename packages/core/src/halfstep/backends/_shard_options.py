@@ -1,11 +1,8 @@
 """What `shard=` may say."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from fnmatch import fnmatchcase
 from typing import Any
-
-from torch import nn
 
 from halfstep._ranks.layout import Layout
 from halfstep._text import suggest
@@ -41,15 +38,6 @@ class ShardOptions:
     def layout(self, world_size: int) -> Layout:
         return Layout.of(world_size, self.replicate, self.tensor)
 
-    def selector(self) -> Callable[[str, nn.Module], bool]:
-        if callable(self.wrap) and not isinstance(self.wrap, type):
-            return self.wrap
-        wanted = [self.wrap] if isinstance(self.wrap, (str, type)) else list(self.wrap)
-        return lambda name, module: any(
-            isinstance(module, each) if isinstance(each, type) else matches(name, each)
-            for each in wanted
-        )
-
 
 def parse_shard(shard: Any) -> ShardOptions:
     if isinstance(shard, bool):
@@ -62,8 +50,3 @@ def parse_shard(shard: Any) -> ShardOptions:
             f"Unknown shard option {name!r}.{suggest(name, known)} Choose from {', '.join(known)}."
         )
     return ShardOptions(**shard)
-
-
-def matches(name: str, pattern: str) -> bool:
-    """A star stays within one level, so that "blocks.*" means the blocks and not their layers."""
-    return name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)

@@ -34,7 +34,8 @@ _BACKWARD_OPTIONS = ("gradient", "retain_graph", "create_graph", "inputs")
 _CLIPPING_HOOKS = ("configure_gradient_clipping", "clip_gradients")
 _LIGHTNINGS_OWN = {
     "accumulate": "Pass Trainer(accumulate_grad_batches=...), or step less often in your loop.",
-    "compile": "Call torch.compile on the model before you hand it to Lightning.",
+    "compile": "Pass compile='blocks', or hand Lightning a model from torch.compile.",
+    "graphs": f"Lightning calls the model itself, so nothing could be replayed: {OWN_LOOP}.",
     "ddp": "Pass those options to DDPStrategy.",
 }
 
@@ -58,7 +59,9 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
     def __init__(self, backend: str | Backend | None = None, **arguments: Any) -> None:
         refuse_sharding(arguments)
         for name, fix in _LIGHTNINGS_OWN.items():
-            if arguments.get(name) not in (None, False, "manual"):
+            value = arguments.get(name)
+            by_block = value == "blocks" or (isinstance(value, Mapping) and value.get("blocks"))
+            if value not in (None, False, "manual") and not by_block:
                 raise ValueError(f"{name}= is Lightning's affair, so leave it out here. {fix}")
         self._arguments = {"backend": backend, **arguments}
         self.precision = _lightnings_name(self._arguments)

@@ -215,7 +215,7 @@ def _merged(given: Mapping[str, Any], args: Any) -> dict[str, Any]:
     for ours, theirs, options in ("compile", "torch_compile", compiling), ("ddp", "ddp_*", ddp):
         if options := {key: value for key, value in options.items() if value is not None}:
             own = merged.get(ours)
-            held = dict(own) if isinstance(own, Mapping) else {}
+            held = dict(own) if isinstance(own, Mapping) else {own: True} if own == "blocks" else {}
             if own is False or held | options != options | held:
                 raise ValueError(
                     f"runtime has {ours}={own!r}, and TrainingArguments' {theirs} asks for "

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import distribute_tensor
 
+from halfstep._blocks import has_forward
 from halfstep._errors import HalfstepError
 from halfstep._shards import is_sharded
 from halfstep._tree import map_tensors
@@ -23,7 +24,7 @@ from halfstep.backends._sharding.calls import CheckedCalls
 from halfstep.backends._sharding.internals import Unit
 from halfstep.backends._sharding.mesh import Ranks
 from halfstep.backends._sharding.removal import Traces
-from halfstep.backends._sharding.units import choose_units, has_forward, left_whole
+from halfstep.backends._sharding.units import choose_units, left_whole
 
 
 class Sharding:

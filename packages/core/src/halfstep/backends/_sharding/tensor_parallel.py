@@ -17,13 +17,14 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
+from halfstep._blocks import matches
 from halfstep._errors import HalfstepError
 from halfstep._protocols import Collectives
 from halfstep._ranks.exchange import exchange
 from halfstep._ranks.layout import divisors
 from halfstep._shards import is_sharded, local_part
 from halfstep.backends._repair import Repair
-from halfstep.backends._shard_options import ShardOptions, matches
+from halfstep.backends._shard_options import ShardOptions
 
 Styles = dict[str, ParallelStyle]
 _HAS_STYLE = "_halfstep_has_style"

@@ -1,18 +1,17 @@
 """Chooses the modules that FSDP gathers apart, which it calls units."""
 
 import logging
-import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 
+from halfstep._blocks import find_blocks, has_forward
 from halfstep._shards import is_sharded
 from halfstep.backends._reducers import sparse_weights
 from halfstep.backends._shard_options import ShardOptions
 
-_STACK = re.compile(r"h|features|(\w*_)?(\w*block|layer|stage)s?\d*", re.IGNORECASE)
 _LARGE = 10**8
 
 
@@ -21,13 +20,11 @@ def choose_units(
 ) -> dict[nn.Module, bool]:
     """The modules to shard, children first, and whether each gathers its weights in 16 bits."""
     named = dict(root.named_modules())
-    if options.wrap is None:
-        chosen = set(_blocks(root, isinstance(root, nn.Sequential), _size(root)))
-    else:
-        selects = options.selector()
-        chosen = {module for name, module in named.items() if name and selects(name, module)}
-        if not chosen:
-            raise ValueError(f"shard's wrap={options.wrap!r} selects no module of this model.")
+    chosen = set(find_blocks(root, options.wrap))
+    if options.wrap is None:  # LayerDrop passes over other blocks on each rank
+        chosen -= {b for m in named.values() if _drops_layers(m) for b in _own_blocks(m)}
+    elif not chosen and options.wrap:
+        raise ValueError(f"shard's wrap={options.wrap!r} selects no module of this model.")
     wide: set[nn.Module] = set()
     if options.cast_parameters:
         wide = {module for name in keep_fp32 for module in root.get_submodule(name).modules()}
@@ -51,8 +48,8 @@ def choose_units(
     outside = _size(root) - sum(map(_size, units))
     if options.wrap is None and outside > max(_LARGE, _size(root) // 2):
         logging.getLogger("halfstep").warning(
-            f"{outside:,} of this model's parameters are in no stack of blocks that halfstep "
-            "recognises, so they are gathered all at once. Name its blocks in shard={'wrap': ...}."
+            f"{outside:,} of this model's parameters are in no block, so they are gathered all at "
+            "once. Name its blocks in shard={'wrap': ...}."
         )
     # A wide module that stays with its parent keeps the parent's weights wide too.
     stranded = {m for m in wide & chosen if m not in units and list(m.parameters())}
@@ -74,24 +71,8 @@ def left_whole(root: nn.Module, units: Collection[nn.Module]) -> set[Tensor]:
     return {p for p in whole if not is_sharded(p)}
 
 
-def _blocks(module: nn.Module, is_trunk: bool, total: int) -> Iterator[nn.Module]:
-    """The members of the outermost stacks: a transformer's blocks, a ResNet's stages.
-
-    Any other list or dict may hold experts or heads, which only some ranks call, so no part of it
-    is a unit. Nor are the layers that LayerDrop passes over at random.
-    """
-    if is_trunk:
-        for child in module.children():
-            is_list = isinstance(child, nn.ModuleList)
-            yield from [child] if has_forward(child) else _blocks(child, is_list, total)
-        return
-    is_choice = isinstance(module, (nn.ModuleList, nn.ModuleDict))
-    for name, child in module.named_children():
-        if isinstance(child, (nn.ModuleList, nn.Sequential)) and _STACK.fullmatch(name):
-            yield from () if _drops_layers(module) else _blocks(child, True, total)
-        elif not is_choice:
-            is_most = isinstance(child, nn.Sequential) and 2 * _size(child) > total
-            yield from _blocks(child, is_most, total)
+def _own_blocks(module: nn.Module) -> list[nn.Module]:
+    return [block for stack in module.children() for block in stack.children()]
 
 
 def _drops_layers(module: nn.Module) -> bool:
@@ -101,7 +82,3 @@ def _drops_layers(module: nn.Module) -> bool:
 
 def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward

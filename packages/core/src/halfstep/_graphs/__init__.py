@@ -1,0 +1,1 @@
+"""`graphs=True`: a model's forward and backward, recorded once and then replayed."""
