@@ -193,7 +193,9 @@ def evidence(session):
     if session.posargs:
         session.run(python, "-m", "tools.evidence", *session.posargs)
     else:
-        small_evidence(session, python, "cpu-bf16")
+        # One part for each kind of contender and model. The others only combine them anew.
+        parts = ["conformance", "tests", "llama", "resnet", "compiled", "peers"]
+        small_evidence(session, python, "cpu-bf16", "--only", *parts)
 
 
 @nox.session

@@ -8,10 +8,19 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from halfstep._cli import bench
+from halfstep import Runtime
+from halfstep._bench import search
 from halfstep._cli.main import main
 from halfstep._demo.training import Training
 
+QUICK = ["--rounds=2", "--budget=40"]  # too little time to begin a compile
+LANGUAGE = """
+import small_transformers as small
+
+def factory():
+    model, batch = small.llama(vocab_size=2048, attention_dropout=0.5), [small.tokens(32, 0, 48)]
+    return model, lambda model: small.language_loss(model, batch)
+"""
 FACTORY = """
 import torch
 
@@ -31,6 +40,10 @@ def raising():
 
 def needy(size):
     pass
+
+def viewing():
+    model = torch.nn.Conv2d(2, 3, 2)
+    return model, lambda model: model(torch.ones(2, 2, 4, 4)).view(2, -1).square().mean()
 
 def losing(loss):
     return lambda: (torch.nn.Linear(2, 2), lambda model: loss(model(torch.ones(3, 2))))
@@ -97,6 +110,7 @@ def test_bad_input_gets_one_line(arguments, cause, folder, capsys):
 def folder(tmp_path, monkeypatch):
     (tmp_path / "empty").touch()
     (tmp_path / "broken.py").write_text("def factory(:")
+    (tmp_path / "language.py").write_text(LANGUAGE)
     (tmp_path / "factories.py").write_text(FACTORY)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -136,7 +150,7 @@ def test_the_demo_runs_on_two_ranks():
 
 
 def test_bench_measures_time_memory_and_drift(folder, capsys):
-    assert main(["bench", "factories.py:wide", "--backend=cpu-bf16", "--rounds=2", "--json"]) == 0
+    assert main(["bench", "factories.py:wide", "--backend=cpu-bf16", *QUICK, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     rows = {row["precision"]: row for row in report["precisions"]}
     assert 0 == rows["fp32"]["drift"] < rows["fp16"]["drift"] < rows["bf16"]["drift"] < 0.05
@@ -153,8 +167,7 @@ def test_bench_puts_fp8_beside_bf16(folder, capsys):
     pytest.importorskip("torchao")
     options = ["--option=emulate=True", "--option=device=cpu", "--option=min_features=16"]
     assert (
-        main(["bench", "factories.py:wide", "--backend=cuda-fp8", *options, "--rounds=2", "--json"])
-        == 0
+        main(["bench", "factories.py:wide", "--backend=cuda-fp8", *options, *QUICK, "--json"]) == 0
     )
     report = json.loads(capsys.readouterr().out)
     for *_, bf16, fp8 in report["precisions"], report["bf16_weights"]:
@@ -164,15 +177,27 @@ def test_bench_puts_fp8_beside_bf16(folder, capsys):
         assert 0 < bf16["drift"] < fp8["drift"]
 
 
-@pytest.mark.parametrize(("over_bf16", "choice"), [(1.2, "bf16"), (0.99, "bf16"), (0.8, "fp8")])
-def test_bench_recommends_fp8_only_if_it_clearly_beats_bf16(over_bf16, choice):
-    same = {"weights": "fp32", "drift": 0, "peak_bytes": None}
-    rows = [
-        {"precision": "fp32", "over_fp32": 1, **same},
-        {"precision": "bf16", "over_fp32": 0.5, **same},
-        {"precision": "fp8", "over_fp32": 0.5 * over_bf16, "over_bf16": over_bf16, **same},
-    ]
-    assert bench.recommend(rows)["recommendation"] == choice
+def test_bench_prints_lines_that_run_and_shows_its_progress(folder, capsys, monkeypatch):
+    monkeypatch.setattr(search, "_COMPILE_SECONDS", 10**6)
+    assert main(["bench", "language.py:factory", "--backend=cpu-bf16", "--rounds=2"]) == 0
+    output, progress = capsys.readouterr()
+    assert "of 300 s  bf16, weights=bf16, fuse_loss" in progress
+    assert re.search(r"compile=blocks.* left out: the time ran out", output)
+    assert "too far" not in output  # although the model has dropout
+    lines = dict(
+        re.findall(r"^(Fastest|Leanest): (Runtime\(.*\))  # .* of its memory$", output, re.M)
+    )
+    assert list(lines) == ["Fastest", "Leanest"]
+    assert "fuse_loss=True" in lines["Leanest"]
+    for line in lines.values():
+        assert eval(line, {"Runtime": Runtime}).backend.name == "cpu-bf16"
+
+
+def test_bench_rejects_an_option_that_fails(folder, capsys):
+    assert main(["bench", "factories.py:viewing", "--backend=cpu-bf16", *QUICK]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"channels_last (is|are) left out: view size is not compatible", output)
+    assert "channels_last=True" not in output
 
 
 def test_the_demo_learns_with_bf16_weights(folder, capsys):
@@ -184,22 +209,23 @@ def test_the_demo_learns_with_bf16_weights(folder, capsys):
 
 
 def test_bench_leaves_out_a_precision_that_diverges(folder, capsys):
-    assert main(["bench", "factories.py:overflowing", "--backend=cpu-bf16", "--rounds=2"]) == 0
+    assert main(["bench", "factories.py:overflowing", "--backend=cpu-bf16", *QUICK]) == 0
     assert "fp16 is left out" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
-    ("speed", "drift", "choice"), [(0.5, 0.01, "bf16"), (0.5, 0.4, "fp32"), (0.99, 0.01, "fp32")]
+    ("bf16", "drift", "fp8", "fastest", "leanest"),
+    [
+        (0.5, 0.01, 0.6, "bf16", "bf16"),
+        (0.5, 0.01, 0.495, "bf16", "bf16"),
+        (0.5, 0.01, 0.4, "fp8", "fp8"),
+        (0.5, 0.4, 1.2, "fp32", "fp8"),
+        (0.99, 0.01, 1.2, "fp32", "bf16"),
+    ],
 )
-def test_bench_recommends_what_is_both_faster_and_faithful(speed, drift, choice):
-    rows = [
-        {"precision": "fp32", "weights": "fp32", "over_fp32": 1, "drift": 0, "peak_bytes": 9},
-        {
-            "precision": "bf16",
-            "weights": "fp32",
-            "over_fp32": speed,
-            "drift": drift,
-            "peak_bytes": 6,
-        },
-    ]
-    assert bench.recommend(rows)["recommendation"] == choice
+def test_bench_gives_up_bits_only_for_a_clear_gain(bf16, drift, fp8, fastest, leanest):
+    keys = "precision", "over_by_hand", "drift", "peak_bytes"
+    measured = ("fp32", 1, 0, 9), ("bf16", bf16, drift, 6), ("fp8", fp8, 0.05, 6)
+    rows = [dict(zip(keys, row, strict=True), most_drift=0.1) for row in measured]
+    assert search.fastest(rows)["precision"] == fastest
+    assert search.leanest(rows)["precision"] == leanest

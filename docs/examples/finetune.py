@@ -19,9 +19,11 @@ parser.add_argument("text", type=Path)
 parser.add_argument("--out", default="runs/finetune")
 parser.add_argument("--epochs", type=int, default=1)
 parser.add_argument("--backend", default="auto")
+parser.add_argument("--fast", action="store_true", help="with the options for speed and memory")
 args = parser.parse_args()
 
-rt = halfstep.Runtime(args.backend, accumulate=2, max_grad_norm=1.0)
+fast = {"weights": "bf16", "compile": "blocks", "fuse_loss": True} if args.fast else {}
+rt = halfstep.Runtime(args.backend, accumulate=2, max_grad_norm=1.0, **fast)
 rt.seed(0, per_rank=True)
 with rt.main_first():  # one download, not one per rank
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")

@@ -142,11 +142,13 @@ ON_THE_CPU: dict[str, Callable[..., Step]] = {
 
 
 @contextlib.contextmanager
-def in_a_process(contender: str, model: str, backend: str) -> Iterator[Callable[[], int]]:
+def in_a_process(
+    loop: Callable[..., Step], make: Callable[[], tuple], backend: str = "cpu-bf16"
+) -> Iterator[Callable[[], int]]:
     """Yields a function that has it take a turn, and returns its peak memory in bytes."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs, contender, model, backend))
+    process = context.Process(target=_serve, args=(theirs, loop, make, backend))
     process.start()
     theirs.close()
 
@@ -161,15 +163,21 @@ def in_a_process(contender: str, model: str, backend: str) -> Iterator[Callable[
         process.join()
 
 
-def _serve(pipe: Any, contender: str, name: str, backend_name: str) -> None:
+def real_model(name: str) -> tuple:
     import transformers
 
+    return (HEADLINE | HELD_OUT)[name].make(transformers)
+
+
+def _serve(
+    pipe: Any, loop: Callable[..., Step], make: Callable[[], tuple], backend_name: str
+) -> None:
     logging.getLogger("halfstep").setLevel(logging.ERROR)
     torch.manual_seed(0)
     backend = halfstep.get_backend(backend_name)
-    model, batch = (HEADLINE | HELD_OUT)[name].make(transformers)
+    model, batch = make()
     batch = {key: tensor.to(backend.device) for key, tensor in batch.items()}
-    step = (CONTENDERS | ON_THE_CPU)[contender](model.train(), batch, backend_name)
+    step = loop(model.train(), batch, backend_name)
     while True:
         pipe.recv()
         take_turn(step, backend, steps_between_waits(backend))
@@ -179,8 +187,14 @@ def _serve(pipe: Any, contender: str, name: str, backend_name: str) -> None:
 def peak_bytes(device: torch.device) -> int | None:
     """Of the device's tensors, or on the CPU of the whole process. None if nothing tells."""
     if device.type != "cpu":
-        peak = getattr(getattr(torch, device.type, None), "max_memory_allocated", None)
-        return peak() if peak else None
+        module = getattr(torch, device.type, None)
+        if not hasattr(module, "max_memory_allocated"):
+            return None
+        # What CUDA graphs work in is theirs for good, but counts as allocated only on record.
+        segments = getattr(module, "memory_snapshot", list)()
+        pooled = [each for each in segments if any(each["segment_pool_id"])]
+        idle = sum(each["total_size"] - each["allocated_size"] for each in pooled)
+        return module.max_memory_allocated() + idle
     if sys.platform == "win32":
         return None
     import resource

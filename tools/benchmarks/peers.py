@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import logging
 import os
 import statistics
@@ -205,7 +206,13 @@ def compare(work: Work, backend: halfstep.Backend, rounds: int) -> None:
 def compare_real(model: str, backend: halfstep.Backend, rounds: int, names: list[str]) -> None:
     with contextlib.ExitStack() as stack:
         steps = {
-            name: stack.enter_context(contenders.in_a_process(name, model, backend.name))
+            name: stack.enter_context(
+                contenders.in_a_process(
+                    (contenders.CONTENDERS | contenders.ON_THE_CPU)[name],
+                    functools.partial(contenders.real_model, model),
+                    backend.name,
+                )
+            )
             for name in names
         }
         # The last contender's threads spin for a moment before they sleep.

@@ -21,6 +21,8 @@ from tools.evidence.plan import SIZES
 Messages = Iterator[dict[str, Any]]
 _LIBRARIES = ("torch", "triton", "torchao", "transformer_engine", "torch-xla", "torch-neuronx")
 _LIBRARIES += ("accelerate", "lightning-fabric", "pytorch-lightning", "lightning", "pytest")
+_LIBRARIES += ("transformers",)
+_RUNTIMES_OWN = {"weights", "compile", "fuse_loss", "channels_last", "graphs"}
 _PEERS = {"Accelerate": "accelerate", "Fabric": "lightning_fabric"}
 
 
@@ -100,25 +102,32 @@ def tests(path: str) -> Messages:
 
 
 def contender(
-    backend: str, loop: str, options: dict[str, Any], size: str, small_batch: bool
+    backend: str, loop: str, options: dict[str, Any], size: str, model: str, batch: list[int]
 ) -> Messages:
     """It waits for a line on stdin before its first step, and before each turn."""
-    if loop in _PEERS and not util.find_spec(_PEERS[loop]):
-        yield {"absent": f"{_PEERS[loop]} is not installed."}
-        return
+    for library in _PEERS.get(loop), model and "transformers":
+        if library and not util.find_spec(library):
+            yield {"absent": f"{library} is not installed."}
+            return
     import torch
     import torch._dynamo
 
     import halfstep
     from tools.benchmarks.contenders import LOOPS, peak_bytes, take_turn
+    from tools.benchmarks.race_models import build
     from tools.evidence.llama import Llama
 
     shape = SIZES[size]
-    ours = {key: options[key] for key in options.keys() - {"weights", "compile"}}
+    ours = {key: options[key] for key in options.keys() - _RUNTIMES_OWN}
     try:
         made = halfstep.get_backend(backend, **ours)
     except (halfstep.BackendNotFoundError, halfstep.BackendUnavailableError, ValueError) as reason:
         yield {"absent": str(reason)}
+        return
+    if not hasattr(made, "graph_recorder"):
+        options.pop("graphs", None)
+    if made.lazy and "compile" in options:
+        yield {"absent": "this device compiles every step."}
         return
     yield {}
 
@@ -128,13 +137,15 @@ def contender(
     input()
     started = time.perf_counter()
     torch.manual_seed(0)
-    rows, length = shape.small_batch if small_batch else shape.batch
-    tokens = torch.randint(shape.vocabulary, (2, rows, length))
-    batch = {"input_ids": tokens[0].to(made.device), "labels": tokens[1].to(made.device)}
     with torch.device("cpu" if made.lazy else made.device):  # The host would take many seconds.
-        model = Llama(shape)
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    step = LOOPS[loop](model, batch, backend, **options)
+        if model:
+            network, inputs = build(model, tuple(batch), small=size == "small")
+        else:
+            tokens = torch.randint(shape.vocabulary, (2, *batch), device="cpu")
+            network, inputs = Llama(shape), {"input_ids": tokens[0], "labels": tokens[1]}
+    inputs = {name: tensor.to(made.device) for name, tensor in inputs.items()}
+    parameters = sum(parameter.numel() for parameter in network.parameters())
+    step = LOOPS[loop](network, inputs, backend, **options)
     take_turn(step, made, 1)
     module = _device_module(made)
     # Between its turns, the others need the memory that its activations have taken.

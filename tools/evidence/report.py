@@ -35,9 +35,7 @@ def _targets(evidence: Evidence) -> Iterator[str]:
     rows = []
     for target in TARGETS:
         found = evidence.comparisons.get(target.comparison, {})
-        own, base = (
-            found.get(each.name, Measured()) for each in (target.contender, target.baseline)
-        )
+        own, base = (found.get(each, Measured()) for each in (target.contender, target.baseline))
         ratios = [] if own.failure or base.failure else own.ratios(base, target.quantity)
         verdict = "unmeasured"
         if ratios and judged:
@@ -70,22 +68,23 @@ def _comparisons(evidence: Evidence) -> Iterator[str]:
     if not evidence.comparisons:
         return
     size = SIZES[evidence.size]
-    everyone = [each for found in evidence.comparisons.values() for each in found.values()]
-    count = max(each.first_step.get("parameters", 0) for each in everyone)
     yield "## Training steps"
     order = "in turns" if evidence.takes_turns else "one after another"
     yield (
-        f"A Llama with {count / 1e6:,.1f}M random parameters, width {size.width:,} and depth "
-        f"{size.layers}, trained on one batch with AdamW and a clip. Each contender has a process "
-        f"of its own, and they run {order}, with {size.steps} steps between waits. A ratio is to "
+        "Each model has random weights, and trains on one batch with AdamW and a clip. Where none "
+        f"is named, it is a Llama of width {size.width:,} and depth {size.layers}. Each contender "
+        f"has a process of its own, and they run {order} unless a heading says otherwise, with "
+        f"{size.steps} steps between waits. A ratio is to "
         "the first row: the median over the rounds, with its range. The hand-written loop has "
         "fused AdamW where the device does, and is in fp32 on a CPU that emulates 16 bits. The "
         f"others get the plain `AdamW(...)`. The compiler is `{size.compiler}`."
     )
     for key, found in evidence.comparisons.items():
         comparison, baseline = COMPARISONS[key], next(iter(found.values()))
-        rows, tokens = size.small_batch if comparison.small_batch else size.batch
-        yield f"### {comparison.title}, {rows} x {tokens:,} tokens"
+        rows, length = comparison.batch_at(evidence.size)
+        count = max(each.first_step.get("parameters", 0) for each in found.values())
+        apart = ", one after another" * (not comparison.takes_turns_at(evidence.size))
+        yield f"### {comparison.title}, {count / 1e6:,.1f}M parameters, {rows} x {length:,}{apart}"
         header = ["Contender", "Step", "Ratio", "Peak memory", "Ratio", "Host waits per step"]
         header += ["Last loss", "Rounds", "First step", "Note"]
         yield _table(header, ([name, *_cells(each, baseline)] for name, each in found.items()))

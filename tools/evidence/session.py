@@ -105,7 +105,8 @@ class Session:
         comparison = COMPARISONS[key]
         print(f"{self._elapsed():4.0f} s  {comparison.title}", flush=True)
         found = self.evidence.comparisons[key] = {c.name: Measured() for c in comparison.contenders}
-        for group in self._groups(comparison.contenders):
+        together = comparison.takes_turns_at(self.evidence.size)
+        for group in self._groups(comparison.contenders, together):
             deadline, reason = self._deadline(comparison.seconds), ""
             if comparison.compiled and self._machine["lazy"]:
                 reason = "this device compiles every step, so the eager figures are compiled ones."
@@ -121,9 +122,10 @@ class Session:
         size = self.evidence.size
         backend, options = self._backend(contender.precision)
         options |= {"precision": contender.precision, **contender.options}
-        if comparison.compiled:
-            options["compile"] = {"backend": SIZES[size].compiler}
-        arguments = {"loop": contender.loop, "size": size, "small_batch": comparison.small_batch}
+        if comparison.compiled or "compile" in options:
+            options["compile"] = {**options.get("compile", {}), "backend": SIZES[size].compiler}
+        arguments = {"loop": contender.loop, "size": size, "model": comparison.model}
+        arguments["batch"] = comparison.batch_at(size)
         return self._start("contender", backend=backend, options=options, **arguments)
 
     def _race(self, entrants: list[_Entrant], compiled: bool, deadline: float) -> None:
@@ -176,8 +178,9 @@ class Session:
         outcome.absent = message.get("absent", "")
         return None if outcome.absent else message
 
-    def _groups(self, members: list[Any]) -> list[list[Any]]:
-        return [members] if self.evidence.takes_turns else [[member] for member in members]
+    def _groups(self, members: list[Any], together: bool = True) -> list[list[Any]]:
+        together = together and self.evidence.takes_turns
+        return [members] if together else [[member] for member in members]
 
     def _start(self, function: str, **arguments: Any) -> Job:
         self._jobs.append(Job(function, **arguments))

@@ -1,1 +1,1 @@
-"""Times, weighs and compares the precisions of one backend on one model."""
+"""Finds the fastest and the leanest settings of one backend for one model."""

@@ -1,26 +1,25 @@
 """`halfstep bench`"""
 
 import argparse
+import functools
 import json
+import logging
+import os
+import sys
 import time
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-from halfstep._bench.timing import interleave
-from halfstep._bench.trial import Trial
+from halfstep._bench.search import Row, Search, Setting, faithful, fastest, leanest
 from halfstep._cli import factory
 from halfstep._cli.options import add_backend_flags, make_backend, positive
 from halfstep._demo.model import workload
-from halfstep._divergence.error import DivergenceError
 from halfstep._errors import BackendUnavailableError
 from halfstep._protocols import Backend, optional
 from halfstep._text import table
 from halfstep.backends._eager import EagerBackend
 from halfstep.backends._registry import get_backend
-
-_MOST_DRIFT = 0.1
-_LEAST_GAIN = 0.03
-_ROUND_SECONDS = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,104 +27,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "factory",
         nargs="?",
         metavar="module:factory",
-        help="returns (model, run), where run(model) is a loss; default: the demo's model",
+        help="returns (model, run), where run(model) is a loss; default: a transformer",
     )
     add_backend_flags(parser)
     parser.add_argument("--compile", action="store_true", help="compile the model in every setting")
-    parser.add_argument("--rounds", type=positive, default=11, help="timed turns; default: 11")
+    parser.add_argument("--rounds", type=positive, default=11, help="most timed turns; default: 11")
+    parser.add_argument("--budget", type=positive, default=300, help="seconds; default: 300")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.rounds < 2:
         raise ValueError("--rounds must be at least 2, to show a spread.")
-    first = make_backend(args.backend, args.option, toy=not args.factory)
-    with factory.loaded(args.factory) if args.factory else nullcontext(workload()) as chosen:
-        report = _measure(args, first, chosen)
-    print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    started, first = time.monotonic(), make_backend(args.backend, args.option, toy=False)
+    toy = not args.factory and first.device.type == "cpu"
+
+    @functools.cache
+    def backends(precision: str | None) -> Backend:
+        if precision in (None, first.precision, *optional(first, "precisions")):
+            return make_backend(args.backend, args.option, precision, toy=toy)
+        return _beside(first, precision)
+
+    def announce(setting: Setting) -> None:
+        seconds = time.monotonic() - started
+        print(f"{seconds:4.0f} of {args.budget} s  {_label(setting)}", file=sys.stderr, flush=True)
+
+    chosen = factory.loaded(args.factory) if args.factory else nullcontext(workload(large=not toy))
+    with chosen as (model, run_model), _quietly():
+        budget = args.budget - (time.monotonic() - started)
+        search = Search(backends, model, run_model, args.rounds, budget)
+        search.run({"compile": True} if args.compile else {}, announce)
+    for row in search.rows:
+        row["line"] = _line(row, search.default, dict(args.option))
+    print(json.dumps(_as_json(search), indent=2) if args.json else _as_text(search))
     return 0
 
 
-def _measure(args: argparse.Namespace, first: Backend, chosen: factory.Workload) -> dict[str, Any]:
-    model, run_model = chosen
-    served = optional(first, "precisions") or (first.precision,)
-    trials, gradients, left_out = {}, {}, {}
-    # Whoever can run fp8 can run bf16, so that is what fp8 must beat.
-    compared = ("fp32", "bf16", *served) if "fp8" in served else ("fp32", *served)
-    settings = {precision: (precision, "fp32") for precision in compared}
-    settings |= {_label(p, "bf16"): (p, "bf16") for p in compared if p in ("bf16", "fp8")}
-    for label, (precision, weights) in settings.items():
-        try:
-            if precision in served:
-                backend = make_backend(args.backend, args.option, precision, toy=not args.factory)
-            else:
-                backend = _beside(first, precision)
-            trial = Trial(backend, model, run_model, weights, args.compile)
-            gradients[label], trials[label] = trial.gradient(), trial
-        except RuntimeError as error:
-            # With bf16 weights, a model's own code may mix dtypes that torch refuses to.
-            expected = isinstance(error, (BackendUnavailableError, DivergenceError))
-            if label == "fp32" or not (expected or weights == "bf16"):
-                raise
-            left_out[label] = str(error).splitlines()[0]
-
-    def wait() -> None:
-        first.flush(wait=True)
-
-    start = time.perf_counter()
-    trials["fp32"].step()
-    wait()
-    calls = max(1, int(_ROUND_SECONDS / (time.perf_counter() - start)))
-    steps = {label: trial.step for label, trial in trials.items()}
-    ratios, exact = interleave(steps, rounds=args.rounds, calls=calls, wait=wait), gradients["fp32"]
-    rows = [
-        {
-            "backend": trial.rt.backend.name,
-            "precision": settings[label][0],
-            "weights": trial.weights,
-            "step_seconds": ratios[label].seconds,
-            "over_fp32": ratios[label].median,
-            "quartiles": [ratios[label].low, ratios[label].high],
-            "peak_bytes": trial.peak_bytes(),
-            "drift": ((gradients[label] - exact).norm() / exact.norm().clamp(min=1e-30)).item(),
-        }
-        for label, trial in trials.items()
-    ]
-    bf16 = {row["weights"]: row["over_fp32"] for row in rows if row["precision"] == "bf16"}
-    for row in rows:
-        if row["precision"] == "fp8" and row["weights"] in bf16:
-            row["over_bf16"] = row["over_fp32"] / bf16[row["weights"]]
-    # Programs that read the JSON find one row for each precision in the first list.
-    return {
-        "backend": first.name,
-        "precisions": [row for row in rows if row["weights"] == "fp32"],
-        "bf16_weights": [row for row in rows if row["weights"] == "bf16"],
-        "left_out": left_out,
-        **recommend(rows),
-    }
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Each trial would repeat the backend's guesses about speed, and the profiler its log."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    logger = logging.getLogger("halfstep")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
-def recommend(rows: list[dict[str, Any]]) -> dict[str, str]:
-    """The fastest setting whose gradient stays near fp32's. The first row is fp32's."""
-    faithful = [row for row in rows if row["drift"] <= _MOST_DRIFT]
-    worthwhile = [row for row in faithful if row.get("over_bf16", 0) < 1 - _LEAST_GAIN]
-    best = min(worthwhile, key=lambda row: row["over_fp32"])
-    reason = f"its step takes {best['over_fp32']:.2f} times fp32's"
-    if best["over_fp32"] >= 1 - _LEAST_GAIN:
-        best, reason = rows[0], "nothing that stays close to it is clearly faster"
-    leanest = min(faithful, key=lambda row: row["peak_bytes"] or 0)
-    if best["peak_bytes"] and leanest["peak_bytes"] < best["peak_bytes"]:
-        saving = 1 - leanest["peak_bytes"] / best["peak_bytes"]
-        label = _label(leanest["precision"], leanest["weights"])
-        reason += f"; {label} saves {saving:.0%} of the memory"
-    return {"recommendation": best["precision"], "weights": best["weights"], "reason": reason}
-
-
-def _label(precision: str, weights: str) -> str:
-    return precision if weights == "fp32" else f"{precision} with weights={weights}"
-
-
-def _beside(other: Backend, precision: str) -> Backend:
+def _beside(other: Backend, precision: object) -> Backend:
     """What a user would take for a precision that `other` lacks, on the same device."""
     with suppress(BackendUnavailableError):
         if (backend := get_backend("auto", precision=precision)).device == other.device:
@@ -137,34 +88,69 @@ def _beside(other: Backend, precision: str) -> Backend:
     return Plain(precision)
 
 
-def _as_text(report: dict[str, Any]) -> str:
-    measured = {
-        _label(r["precision"], r["weights"]): r
-        for r in report["precisions"] + report["bf16_weights"]
+def _line(row: Row, default: Backend, options: dict[str, Any]) -> str:
+    arguments = row["setting"] | (options if row["backend"] == default.name else {})
+    for name, usual in ("precision", default.precision), ("weights", "fp32"):
+        if arguments[name] == usual:
+            del arguments[name]
+    words = [repr(row["backend"]), *(f"{name}={value!r}" for name, value in arguments.items())]
+    return f"Runtime({', '.join(words)})".replace("'", '"')
+
+
+def _label(setting: Setting) -> str:
+    options = {k: v for k, v in setting.items() if k != "precision" and v != "fp32"}
+    words = [name if value is True else f"{name}={value}" for name, value in options.items()]
+    return ", ".join([setting["precision"], *words])
+
+
+def _as_json(search: Search) -> dict[str, Any]:
+    plain = [
+        row for row in search.rows if row["setting"].keys() == search.rows[0]["setting"].keys()
+    ]
+    bf16 = {row["weights"]: row["over_fp32"] for row in plain if row["precision"] == "bf16"}
+    for row in plain:
+        if row["precision"] == "fp8" and row["weights"] in bf16:
+            row["over_bf16"] = row["over_fp32"] / bf16[row["weights"]]
+    best = fastest(search.rows)
+    return {
+        "backend": search.default.name,
+        "by_hand": {
+            "precision": search.by_hand.backend.precision,
+            "peak_bytes": search.by_hand_bytes,
+        },
+        "precisions": [row for row in plain if row["weights"] == "fp32"],
+        "bf16_weights": [row for row in plain if row["weights"] == "bf16"],
+        "options": [row for row in search.rows if row not in plain],
+        "left_out": {_label(setting): why for setting, why in search.left_out},
+        "recommendation": best["precision"],
+        "weights": best["weights"],
+        "fastest": best,
+        "leanest": leanest(search.rows),
     }
+
+
+def _as_text(search: Search) -> str:
+    header = ("setting", "step", "over by hand", "peak memory", "over by hand", "gradient drift")
     rows = [
         (
-            row["precision"],
-            row["weights"],
+            _label(row["setting"]),
             f"{row['step_seconds'] * 1e3:.2f} ms",
-            "{:.2f} ({:.2f} to {:.2f})".format(row["over_fp32"], *row["quartiles"]),
+            "{:.2f} ({:.2f} to {:.2f})".format(row["over_by_hand"], *row["quartiles"]),
             f"{row['peak_bytes'] / 2**20:,.1f} MiB" if row["peak_bytes"] else "not visible",
-            f"{row['drift']:.2%}",
+            f"{row['peak_over_by_hand']:.2f}" if row["peak_over_by_hand"] else "",
+            f"{row['drift']:.2%}" + ("" if faithful([row]) else ", too far"),
         )
-        for row in measured.values()
+        for row in search.rows
     ]
-    lines = [
-        table(
-            [("precision", "weights", "step", "over fp32", "peak memory", "gradient drift"), *rows]
-        ),
-        "",
-    ]
-    lines += [table([[f"{name} is left out: {why}"]]) for name, why in report["left_out"].items()]
-    lines += [
-        f"{label} takes {row['over_bf16']:.2f} times as long as {_label('bf16', row['weights'])}."
-        for label, row in measured.items()
-        if "over_bf16" in row
-    ]
-    choice = _label(report["recommendation"], report["weights"])
-    lines += [f"On {measured[choice]['backend']}, use {choice}: {report['reason']}."]
+    lines = [table([header, *rows]), ""]
+    reasons: dict[str, list[str]] = {}
+    for setting, why in search.left_out:
+        reasons.setdefault(why, []).append(_label(setting))
+    for why, labels in reasons.items():
+        lines += [table([[f"{'; '.join(labels)} {'are' if labels[1:] else 'is'} left out: {why}"]])]
+    precision = search.by_hand.backend.precision
+    lines += [f"By hand is a plain loop in {precision}, with fp32 weights and fused AdamW.", ""]
+    for title, row in ("Fastest", fastest(search.rows)), ("Leanest", leanest(search.rows)):
+        memory = f", {ratio:.2f} of its memory" if (ratio := row["peak_over_by_hand"]) else ""
+        lines += [f"{title}: {row['line']}  # {row['over_by_hand']:.2f} of its time{memory}"]
     return "\n".join(lines)

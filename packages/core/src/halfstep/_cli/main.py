@@ -13,7 +13,7 @@ COMMANDS = {
     "demo": "train a small language model",
     "run": "start a script on several processes, through torchrun",
     "check": "run the conformance suite on a backend",
-    "bench": "find the fastest precision for a model on this machine",
+    "bench": "find the fastest and the leanest settings for a model on this machine",
     "audit": "show, layer by layer, where a precision hurts a model",
     "checkpoint": "list, describe and verify checkpoints",
 }

@@ -1,5 +1,6 @@
 """A small transformer that predicts the next byte."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -30,23 +31,27 @@ class Block(nn.Module):
 
 
 class ByteTransformer(nn.Module):
-    def __init__(self, width: int = 128, depth: int = 2, heads: int = 4) -> None:
+    def __init__(
+        self, width: int = 128, depth: int = 2, heads: int = 4, context: int = CONTEXT
+    ) -> None:
         super().__init__()
         self.bytes = nn.Embedding(256, width)
-        self.positions = nn.Parameter(torch.randn(CONTEXT, width) * 0.02)
+        self.positions = nn.Parameter(torch.randn(context, width) * 0.02)
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, 256)
         nn.init.normal_(self.bytes.weight, std=0.02)
 
     def forward(self, rows: Tensor) -> Tensor:
-        """The mean loss on rows of CONTEXT + 1 bytes."""
+        """The mean loss on rows of `context` + 1 bytes."""
         hidden = self.blocks(self.bytes(rows[:, :-1]) + self.positions)
         logits = self.head(self.norm(hidden)).float()
         return functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
 
 
-def workload() -> tuple[nn.Module, Callable[[nn.Module], Tensor]]:
-    """The model and one batch, as `bench` and `audit` take them."""
-    rows = torch.randint(256, (BATCH_SIZE, CONTEXT + 1))
-    return ByteTransformer(), lambda model: model(rows.to(next(model.parameters()).device))
+def workload(large: bool = False) -> tuple[nn.Module, Callable[[nn.Module], Tensor]]:
+    """A model and one batch for `bench`. The `large` one, of 152M parameters, fills a GPU."""
+    model = ByteTransformer(1024, 12, 16, 512) if large else ByteTransformer()
+    rows = torch.randint(256, (8 if large else BATCH_SIZE, len(model.positions) + 1))
+    on = functools.cache(rows.to)  # a copy in each step would make the host wait
+    return model, lambda model: model(on(next(model.parameters()).device))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from halfstep._shards import is_sharded
 
-_CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d, nn.Conv3d, nn.ConvTranspose3d)
+CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d, nn.Conv3d, nn.ConvTranspose3d)
 _LAYOUTS = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
@@ -15,7 +15,7 @@ def use_channels_last(root: nn.Module, weights: bool) -> list[Any]:
     """FSDP2 cuts only contiguous `weights`, and the inputs alone select the kernel too."""
     handles = []
     for layer in root.modules():
-        if not isinstance(layer, _CONVOLUTIONS) or _convert in layer._forward_pre_hooks.values():
+        if not isinstance(layer, CONVOLUTIONS) or _convert in layer._forward_pre_hooks.values():
             continue
         handles.append(layer.register_forward_pre_hook(_convert, prepend=True))
         weight = layer._parameters.get("weight")
