@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import pickle
 import random
+from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
@@ -16,6 +17,7 @@ from halfstep._tree import map_named
 
 CONSTANTS = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device, numpy.generic)
 _QUICK = frozenset(CONSTANTS)
+_TABLES = frozenset({dict, OrderedDict, set})  # a layer has a dozen, nearly all empty
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState, torch.Generator)
 
 
@@ -85,7 +87,7 @@ class _Reader:
                 [
                     (key, v if type(v) in _QUICK else self.read(v))
                     for key, v in value.items()
-                    if not (isinstance(v, (dict, set)) and not v)
+                    if type(v) not in _TABLES or v
                 ]
             )
         if isinstance(value, nn.Module):
