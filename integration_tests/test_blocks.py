@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 
 import pytest
 import small_transformers as small
@@ -129,6 +130,54 @@ def test_a_recomputed_block_moves_its_buffers_once(blocks):
         recompute=True, compile=blocks is not None and Counting().options | {"blocks": blocks}
     )
     torch.testing.assert_close(trained(build(), loss_of, rt), trained(build(), loss_of))
+
+
+def test_a_recomputed_block_meets_the_same_lists_and_random_numbers():
+    class Up(nn.Linear):
+        def forward(self, x, skips):
+            return (super().forward(x) * skips.pop() * random.random()).tanh()
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0), random.seed(0)
+            self.ups = nn.ModuleList(Up(3, 3) for _ in range(2))
+
+        def forward(self, x):
+            skips = [x + 1, x + 2, x + 3, x + 4]
+            return self.ups[1](self.ups[0](x, skips), skips=skips).sum() * len(skips)
+
+    def loss_of(model, step):
+        return model(torch.ones(3))
+
+    found = trained(Net(), loss_of, runtime(recompute=True))
+    torch.testing.assert_close(found, trained(Net(), loss_of))
+
+
+@pytest.mark.parametrize(("kept", "compiles"), [("*.2.mlp", 2), ("*.mlp", 1)])
+def test_a_block_keeps_its_own_hooks_although_it_shares_its_code(kept, compiles):
+    def logits(**options):
+        torch.manual_seed(0)
+        rt = halfstep.Runtime("cpu-bf16", keep_fp32=kept, **options)
+        return rt.prepare(llama())(small.tokens(2, 0)).logits
+
+    compiler = Counting()
+    assert torch.equal(logits(compile=compiler.options), logits())
+    assert compiler.compiles == compiles
+
+
+def test_the_hooks_of_bf16_norms_cost_no_compile():
+    compiler, blocks = Counting(), (nn.Sequential(nn.LayerNorm(4)) for _ in range(5))
+    rt = halfstep.Runtime("cpu-bf16", weights="bf16", compile=compiler.options)
+    rt.prepare(nn.Sequential(*blocks))(torch.ones(4, dtype=torch.bfloat16, requires_grad=True))
+    assert (compiler.compiles, compiler.calls) == (1, 5)
+
+
+def test_hidden_states_can_be_asked_for_later():
+    model, tokens = runtime(compile=Counting().options).prepare(llama()), small.tokens(2, 0)
+    model(tokens)
+    found, expected = (each(tokens, output_hidden_states=True) for each in (model, llama()))
+    torch.testing.assert_close(found.hidden_states, expected.hidden_states)
 
 
 def test_a_block_that_overwrites_its_input_is_not_recomputed_wrongly():

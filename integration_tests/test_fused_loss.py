@@ -144,6 +144,17 @@ def test_a_batch_without_labels_trains_nothing_and_a_wrong_label_is_named():
     assert optimizer.last_step.loss == pytest.approx(loss.item())
 
 
+def test_a_nan_is_traced_and_the_audit_sees_the_model():
+    rt, model = halfstep.Runtime("cpu-bf16", fuse_loss=True), MODELS["bias"]()
+    model, optimizer = rt.prepare(model, torch.optim.SGD(model.parameters()))
+    halfstep.audit(model, lambda model: model(**batch()).loss, "bf16")
+    model.model.layers[1].mlp.fc1.weight.data.fill_(torch.nan)
+    with pytest.raises(halfstep.DivergenceError, match=r"1\.mlp\.fc1"):
+        for _ in range(30):
+            rt.backward(model(**batch()).loss)
+            optimizer.step(), optimizer.zero_grad()
+
+
 def test_a_head_that_is_replaced_later_is_fused_too():
     model = halfstep.Runtime("cpu-bf16", fuse_loss=True).prepare(small.llama())
     model(**batch())

@@ -76,3 +76,23 @@ def test_it_trains_in_bf16_as_in_plain_fp32_and_stops_compiling(make, recomputes
     assert metrics.counter_value("UncachedCompile") is None
     assert [loss.item() for loss in losses] == pytest.approx([e.item() for e in expected], rel=0.01)
     assert (flat(model) - flat(plain)).norm() < 0.08 * (flat(plain) - start).norm()
+
+
+def test_the_options_for_speed_change_nothing_and_compile_nothing_new():
+    import small_transformers as small
+
+    options = {"fuse_loss": True, "recompute": True, "compile": "blocks", "channels_last": True}
+    rt, plain = halfstep.Runtime("xla", precision="fp32", **options), small.llama()
+    model = small.llama()
+    theirs = torch.optim.SGD(plain.parameters(), 0.1)
+    model, ours = rt.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    compiles = []
+    for seed in range(5):
+        tokens = small.tokens(2, seed)
+        small.language_loss(plain, [tokens]).backward()
+        rt.backward(small.language_loss(model, [rt.backend.transfer(tokens)]))
+        for optimizer in ours, theirs:
+            optimizer.step(), optimizer.zero_grad()
+        compiles.append(rt.backend.compile_count())
+    assert compiles[2] == compiles[4]
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), check_device=False)

@@ -56,6 +56,11 @@ def map_named(function: Callable[[str, Any], Any], tree: Any, whole: Whole, path
     return _copy_with(tree, new)
 
 
+def with_new_containers(tree: Any) -> Any:
+    """The same leaves, in containers that nothing else has."""
+    return map_named(lambda _, leaf: leaf, tree, lambda *_: False)
+
+
 def _children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     """By key, index or field name. None for a leaf."""
     if isinstance(tree, Mapping):

@@ -213,8 +213,8 @@ def _as_leaf(tensor: Tensor) -> Tensor:
 
 
 def _checksums(weights: Sequence[Tensor]) -> list[float]:
-    norms = [torch.linalg.vector_norm(weight.detach(), dtype=torch.float32) for weight in weights]
-    return torch.stack(norms).nan_to_num().tolist() if norms else []
+    sums = [w.detach().sum(dtype=torch.float32) for w in weights if w.dtype.itemsize > 1]
+    return torch.stack(sums).nan_to_num().tolist() if sums else []
 
 
 def _comparable(states: dict[str, Any]) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep._tree import map_named, tensors_in
+from halfstep._tree import tensors_in
 
 
 @dataclass
@@ -28,10 +28,6 @@ class Recording:
             own.copy_(given)
         self.replay_forward()
         return [output.clone() for output in tensors_in(self.outputs)]
-
-    def new_outputs(self) -> Any:
-        """The containers in which the model returned its outputs, shared with no earlier call."""
-        return map_named(lambda _, leaf: leaf, self.outputs, lambda *_: False)
 
     def backward(self, given: Sequence[Tensor | None]) -> list[Tensor | None]:
         """A leaf that only unused outputs depend on gets no gradient, as without a recording."""

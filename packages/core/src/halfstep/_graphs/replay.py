@@ -17,7 +17,7 @@ from halfstep._graphs.recorder import ModelRecorder
 from halfstep._graphs.recording import Recording
 from halfstep._graphs.signature import of_inputs, of_model
 from halfstep._protocols import Backend
-from halfstep._tree import map_tensors, tensors_in
+from halfstep._tree import map_tensors, tensors_in, with_new_containers
 
 
 class _Turn:
@@ -49,7 +49,7 @@ class Graphs:
             self._recordings[given, state] = recording
         self._turn = weakref.ref(turn := _Turn(recording))
         outputs = iter(_Replay.apply(turn, *tensors_in(inputs), *parameters))
-        return map_tensors(lambda _: next(outputs), recording.new_outputs())
+        return map_tensors(lambda _: next(outputs), with_new_containers(recording.outputs))
 
     def _may_replay(self) -> bool:
         training = self._module.training and torch.is_grad_enabled()

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import pickle
 import random
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
@@ -106,4 +107,5 @@ class _Reader:
                 self._configs[id(value)] = None  # in case it refers to itself
                 self._configs[id(value)] = self.read(getattr(value, "__dict__", None))
             return self._configs[id(value)]
-        return value if isinstance(value, Hashable) else id(value)
+        is_key = isinstance(value, Hashable) and not isinstance(value, weakref.ref)
+        return value if is_key else id(value)

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from halfstep._tree import map_tensors
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+_COMMON_ID = -1
 
 
 def matching_names(module: nn.Module, patterns: Iterable[str]) -> list[str]:
@@ -59,7 +60,18 @@ def run_in_fp32(
             region = _Fp32Region(device_type)
             handles.append(child.register_forward_pre_hook(region.enter, with_kwargs=True))
             handles.append(child.register_forward_hook(region.leave, always_call=True))
-    return handles
+    return list(map(_with_the_common_id, handles))
+
+
+def _with_the_common_id(handle: Any) -> RemovableHandle:
+    """Compiled code checks these hooks' ids, so blocks can share it only if theirs are alike."""
+    tables = [ref() for ref in (handle.hooks_dict_ref, *getattr(handle, "extra_dict_ref", ()))]
+    if len(tables) > 1 and _COMMON_ID not in tables[0]:
+        for table in tables:
+            if handle.id in table:
+                table[_COMMON_ID] = table.pop(handle.id)
+        handle.id = _COMMON_ID
+    return handle
 
 
 def kept_modules(module: nn.Module, names: Collection[str]) -> list[nn.Module]:

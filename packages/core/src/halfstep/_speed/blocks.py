@@ -5,17 +5,18 @@ hooks stay as they are, and sharding's hooks stay outside what is compiled. A co
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from halfstep._divergence.watch import Watch
 from halfstep._errors import warn
 from halfstep._protocols import Backend
 from halfstep._speed import caches
+from halfstep._speed.recomputing import recompute
 
 Forward = Callable[..., Any]
 
@@ -34,7 +35,8 @@ class BlockRunner:
         watch: Watch,
     ) -> None:
         self._backend, self._recomputes, self._watch = backend, recomputes, watch
-        self._plain, self._compiled = _Call(backend), None
+        self._plain = _Call(backend)
+        self._compiled: Any = None
         if compile_options is not None:
             self._compiled = backend.compile(self._plain, **compile_options)
 
@@ -49,25 +51,22 @@ class BlockRunner:
                     "recomputed. Call model.train(), and leave use_cache and past_key_values out."
                 )
             return forward(block, *args, **kwargs)
-        recomputes = self._recomputes and torch.is_grad_enabled()
-        if recomputes and list(block.buffers()):  # which a compiler would read after their change
-            return torch.compiler.disable(self._with_buffers)(forward, block, args, kwargs)
-        return self._run(forward, block, recomputes, args, kwargs)
+        if not (self._recomputes and torch.is_grad_enabled()):
+            return self._run(forward, block, False, args, kwargs)
+        # A compiler recomputes best, but would read a buffer after the block has changed it.
+        if (torch.compiler.is_compiling() or self._compiles()) and not list(block.buffers()):
+            return self._run(forward, block, True, args, kwargs)
+        once = functools.partial(self._run, forward, block, False)
+        return torch.compiler.disable(recompute)(self._backend, block, once, args, kwargs)
+
+    def _compiles(self) -> bool:
+        return self._compiled is not None and not self._watch.active
 
     def _run(self, *given: Any) -> Any:
-        if self._compiled is None or torch.compiler.is_compiling() or self._watch.active:
+        if torch.compiler.is_compiling() or not self._compiles():
             return self._plain.forward(*given)
         with compiler_settings():
             return self._compiled(*given)
-
-    def _with_buffers(self, forward: Forward, block: nn.Module, args: Any, kwargs: Any) -> Any:
-        buffers = _Buffers(block)
-
-        def run(kwargs: Any, *args: Any) -> Any:
-            with buffers.noting() if buffers.changed is None else buffers.as_they_were():
-                return self._run(forward, block, False, args, kwargs)
-
-        return self._backend.checkpoint(run, kwargs, *args)
 
 
 class _Call(nn.Module):
@@ -84,46 +83,14 @@ class _Call(nn.Module):
         return self._backend.checkpoint(run, kwargs, *args) if recomputes else run(kwargs, *args)
 
 
-class _Buffers:
-    """A block's second run gets copies of those that its first met, so statistics move once."""
-
-    def __init__(self, block: nn.Module) -> None:
-        self._block = block
-        self.changed: dict[tuple[nn.Module, str], Tensor] | None = None
-
-    @contextmanager
-    def noting(self) -> Iterator[None]:
-        before = {place: (b, b._version, b.clone()) for place, b in self._current().items()}
-        yield
-        after = self._current()
-        self.changed = {
-            place: copy
-            for place, (buffer, version, copy) in before.items()
-            if after.get(place) is not buffer or buffer._version != version
-        }
-
-    @contextmanager
-    def as_they_were(self) -> Iterator[None]:
-        current = self._current()
-        for (layer, name), buffer in (current | (self.changed or {})).items():
-            layer._buffers[name] = buffer.clone()
-        try:
-            yield
-        finally:
-            for (layer, name), buffer in current.items():
-                layer._buffers[name] = buffer
-
-    def _current(self) -> dict[tuple[nn.Module, str], Tensor]:
-        layers = self._block.modules()
-        return {(m, name): b for m in layers for name, b in m.named_buffers(recurse=False)}
-
-
 def compiler_settings() -> AbstractContextManager[Any]:
-    """Dynamo gives up on a checkpoint that has side effects, unless it may run them just once."""
     from torch._dynamo import config
 
     wanted = {
         "recompile_limit": max(_VARIANTS, getattr(config, "recompile_limit", 0)),
+        # Or a block with a hook on one of its layers would run another block's code, without it.
+        "skip_nnmodule_hook_guards": False,
+        # Or Dynamo gives up on a checkpoint that has any side effect.
         "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
     }
     return config.patch({name: value for name, value in wanted.items() if hasattr(config, name)})
