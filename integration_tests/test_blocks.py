@@ -192,6 +192,14 @@ def test_a_block_that_overwrites_its_input_is_not_recomputed_wrongly():
         rt.backward(model(torch.ones(2, 3)).sum())
 
 
+def test_compiled_blocks_go_with_the_models_own_checkpointing():
+    model, compiler = llama(), Counting()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    found = trained(model, language_loss, runtime(compile=compiler.options, fuse_loss=True))
+    torch.testing.assert_close(found, trained(llama(), language_loss))
+    assert compiler.compiles == 2
+
+
 def test_generation_and_an_asked_for_cache_run_as_usual():
     compiler, plain, tokens = Counting(), llama(), small.tokens(1, 0)
     model = runtime(compile=compiler.options, recompute=True).prepare(llama())

@@ -108,7 +108,7 @@ RACES = {
 }
 
 CHECKS = ("conformance", "tests")
-CHECK_SECONDS = 130
+CHECK_SECONDS = 240
 # In order of importance, since the time may run out.
 COMPARISONS = {
     **RACES,

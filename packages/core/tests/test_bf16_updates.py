@@ -243,3 +243,18 @@ def test_on_a_device_it_skips_and_accumulates_without_a_wait(name):
     assert job.optimizer.updates == 4
     expected = on_cpu.run(range(12), spoiled=[0, 7]).state().sort().values
     assert (job.state().sort().values - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("on_device", [True, False], ids=["tensor weights", "plain weights"])
+@on_pretend_gpu
+def test_on_a_device_a_batch_of_weight_0_adds_nothing_even_if_it_is_nan(on_device):
+    rt, model = halfstep.Runtime(PretendBackend(), weights="bf16", accumulate=4), nn.Linear(4, 1)
+    model.gain = nn.Parameter(torch.ones(()))  # which stays in fp32
+    model, optimizer = rt.prepare(model, optim.SGD(model.parameters()))
+    for value, weight in (torch.nan, 0), (1.0, 1), (torch.nan, 0), (2.0, 3):
+        loss = model(torch.full((4,), value, device=rt.device)).sum() + model.gain * value
+        rt.backward(loss, weight=torch.tensor(weight).to(rt.device) if on_device else weight)
+        optimizer.step()
+    assert optimizer.last_step.status == "applied"
+    assert model.weight.grad.tolist() == [pytest.approx([1.75] * 4, rel=0.01)]
+    assert model.gain.grad.item() == pytest.approx(1.75)

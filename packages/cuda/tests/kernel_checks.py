@@ -52,7 +52,7 @@ def every_rule_is_the_plain_one_in_every_layout(device):
     for (rule, scalars, dtypes), key in zip(rules.SAMPLES, itertools.cycle([0, 2**31 - 99, -5])):
         start = torch.rand(len(LAYOUTS), len(dtypes), 4608, generator=torch.manual_seed(0))
         start[:, :2] -= 0.5
-        start[3, 1, :3] = torch.tensor([torch.nan, torch.inf, 0.0])
+        start[3, min(1, len(dtypes) - 1), :3] = torch.tensor([torch.nan, torch.inf, 0.0])
         results = []
         for kernels, place in (triton_kernels(device), device), (Bf16Kernels(), "cpu"):
             memory = [

@@ -16,6 +16,7 @@ from torch import nn
 import halfstep
 from halfstep._bf16 import rules
 from halfstep.testing import BackendTests
+from halfstep_cuda import _triton
 
 pytestmark = needs_gpu
 
@@ -141,7 +142,6 @@ def test_the_update_reaches_the_end_of_a_huge_tensor():
     assert [each.item() for each in row[0].aminmax()] == [2, 2]
 
 
-@pytest.mark.filterwarnings("error:.*in plain torch")
 @pytest.mark.parametrize("graphs", [False, True])
 def test_bf16_weights_and_the_fused_loss_run_in_triton_and_never_wait(graphs):
     class Head(nn.Linear):
@@ -163,9 +163,11 @@ def test_bf16_weights_and_the_fused_loss_run_in_triton_and_never_wait(graphs):
         optimizer.zero_grad()
         with counting_syncs() as syncs:
             for _ in range(2):
-                rt.backward(model(hidden, target))
+                rt.backward(model(hidden, target), weight=(target >= 0).sum())
                 optimizer.step()
     assert not syncs
+    assert type(rt.backend.bf16_kernels()).__name__ == "TritonKernels"
+    assert _triton._loss_kernel(rt.device) is not halfstep.backends.cross_entropy_rows
     assert (model.weight.grad - plain.weight.grad).norm() < 0.02 * plain.weight.grad.norm()
 
 

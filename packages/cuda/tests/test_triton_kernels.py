@@ -84,7 +84,7 @@ def test_each_launch_compiles_with_wide_loads(capability, monkeypatch):
         row = [torch.ones(3, dtype=dtype) for dtype in dtypes]
         kernel_checks.triton_kernels(torch.device("cpu")).apply(rule, [row], scalars, 0)
         code = compiled[-1].asm["ptx"]
-        assert code.count("ld.global.v4") >= len(row) - (rule is rules.assign)
+        assert code.count("ld.global.v4") >= len(row) - (rule in (rules.assign, rules.clear))
         assert "st.global.v4" in code
         assert "st.global.b16" in code  # for what is unaligned
         assert "fma.rn.f32" not in code
@@ -96,7 +96,7 @@ def test_each_launch_compiles_with_wide_loads(capability, monkeypatch):
     ):
         _loss.cross_entropy_rows(torch.ones(1, 49152, dtype=dtype), labels, *options)
         assert "ld.global.v4" in compiled[-1].asm["ptx"]
-    assert [bool(each.asm["cubin"]) for each in compiled] == [True] * 9
+    assert [bool(each.asm["cubin"]) for each in compiled] == [True] * 10
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
@@ -121,15 +121,16 @@ def test_launches_do_not_grow_with_the_tensors_and_nothing_waits(kind):
         for _ in range(4):
             loss = model(batch).sum()
             with count_waits() as backward:
-                rt.backward(loss)
+                rt.backward(loss, weight=batch.sum())
             with count_waits() as step:
                 optimizer.step()
             optimizer.zero_grad()
         assert backward.blocking == step.blocking == []
-        assert [name for name in backward.operations if "triton" in name] == ["triton add"]
+        launched = [name for name in backward.operations if "triton" in name]
+        assert launched == ["triton clear", "triton add"]
         assert "add_" not in backward.operations
         assert sum("triton" in name for name in step.operations) == 1
-        return step.operations
+        return step.operations, backward.operations.count("where")
 
     with (
         mock.patch.object(_update_kernel, "update", Launch()),
@@ -162,6 +163,23 @@ def test_a_kernel_that_cannot_be_trusted_is_not_used(card, fault, reason, monkey
         assert _triton.update_kernels(cpu, torch.clone) is None
     with pytest.warns(UserWarning, match=f"fused loss runs in plain torch.*{reason}"):
         assert _triton._loss_kernel.__wrapped__(cpu) is halfstep.backends.cross_entropy_rows
+
+
+@on_pretend_gpu
+def test_a_kernel_that_is_registered_for_a_device_serves_the_loss_there():
+    calls = []
+
+    def kernel(logits, *rest):
+        calls.append(logits.shape)
+        return halfstep.backends.cross_entropy_rows(logits, *rest)
+
+    library = torch.library.Library("halfstep", "IMPL")
+    library.impl("cross_entropy_rows", kernel, "PrivateUse1")
+    hidden, weight = (torch.ones(n, 4, device="pretend", requires_grad=True) for n in (2050, 8))
+    halfstep.linear_cross_entropy(hidden, weight, torch.zeros_like(hidden[:, 0]).long()).backward()
+    library._destroy()
+    assert calls == [(2048, 8), (2, 8)]
+    assert weight.grad[0].tolist() == pytest.approx([-7 / 8] * 4)
 
 
 def test_the_backend_registers_its_loss_kernel(monkeypatch):

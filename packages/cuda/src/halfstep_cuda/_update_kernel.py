@@ -10,7 +10,7 @@ import triton.language as tl
 
 BLOCK = 2048
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}  # a fused multiply-add rounds only once
-RULES = ("adam", "amsgrad", "sgd", "momentum", "add", "assign")
+RULES = ("adam", "amsgrad", "sgd", "momentum", "add", "assign", "clear")
 
 # The table's columns. ALIGNED is the size if all the addresses are multiples of 16, and else 0.
 FIRST_BLOCK, SIZE, ALIGNED, KEY, ADDRESSES = map(tl.constexpr, range(5))
@@ -55,6 +55,8 @@ def _apply(
 ) -> None:
     if RULE == "assign":
         _store(row, 0, at, mask, noise, tl.load(_address(row, 1, tl.float32, mask) + at, mask))
+    elif RULE == "clear":
+        _store(row, 0, at, mask, noise, tl.zeros(at.shape, tl.float32))
     elif RULE == "add":
         _store(row, 0, at, mask, noise, _load(row, 0, at, mask) + _load(row, 1, at, mask))
     else:

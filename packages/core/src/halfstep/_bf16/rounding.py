@@ -57,24 +57,35 @@ class Rounding:
     @contextmanager
     def adding_after(self, slots: Iterable[Any]) -> Iterator[None]:
         """The same in one call of the kernels, at the cost of holding old and new gradients."""
-        totals = {s: s.grad for s in slots if s.grad is not None and is_dense_bf16(s.grad)}
+        totals = {s: s.grad for s in slots if s.grad is not None and s.grad.dtype is torch.bfloat16}
         for slot in totals:
             slot.grad = None
         try:
             yield
-            rows = defaultdict(list)
+            rows = []
             for slot, total in totals.items():
-                if (term := slot.grad) is None:
-                    continue
-                if _adds_in_place(total, term):
-                    rows[total.device].append((total, term))
-                else:
-                    totals[slot] = total + term
-            for on_one_device in rows.values():
-                self.apply(rules.add, on_one_device)
+                if (term := slot.grad) is not None and _adds_in_place(total, term):
+                    rows.append((total, term))
+                elif term is not None:
+                    totals[slot] = term + total if total.is_sparse else total + term
+            self._apply_by_device(rules.add, rows)
         finally:
             for slot, total in totals.items():
                 slot.grad = total
+
+    def clear_if(self, dropped: Tensor, gradients: Iterable[Tensor]) -> None:
+        """A NaN too, which a factor of 0 would leave."""
+        own = Rounding(self._kernels)  # it needs no noise, and must not shift that of the sums
+        own._apply_by_device(rules.clear, [(gradient,) for gradient in gradients], dropped)
+
+    def _apply_by_device(
+        self, rule: Rule, rows: Sequence[Sequence[Tensor]], applies: Tensor | None = None
+    ) -> None:
+        by_device = defaultdict(list)
+        for row in rows:
+            by_device[row[0].device].append(row)
+        for device, alike in by_device.items():
+            self.apply(rule, alike, (), None if applies is None else applies.to(device))
 
     def _join(self, slot: Any, gradient: Tensor | None) -> Tensor | None:
         total = slot.grad

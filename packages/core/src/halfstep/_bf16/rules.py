@@ -75,6 +75,10 @@ def assign(target: Tensor, source: Tensor, _: tuple[()]) -> tuple[Tensor, ...]:
     return (source,)
 
 
+def clear(target: Tensor, _: tuple[()]) -> tuple[Tensor, ...]:
+    return (torch.zeros_like(target),)
+
+
 _ADAM = Adam(0.7, -1.0, 0.1, 0.999, 0.1, 0.001, 0.01, 1.3, 1e-3)
 _SGD = Sgd(0.7, 1.0, None, 0.01, 0.9, 0.8, 0.6, 0.5)
 SAMPLES: list[tuple[Any, Any, list[torch.dtype]]] = [
@@ -84,6 +88,7 @@ SAMPLES: list[tuple[Any, Any, list[torch.dtype]]] = [
     (momentum, _SGD, [torch.bfloat16] * 3),
     (add, (), [torch.bfloat16] * 2),
     (assign, (), [torch.bfloat16, torch.float32]),
+    (clear, (), [torch.bfloat16]),
 ]
 """Each rule with scalars to try it on, and its tensors' dtypes."""
 

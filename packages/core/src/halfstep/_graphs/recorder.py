@@ -75,8 +75,8 @@ class ModelRecorder:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, _as_leaf))
             scout = optional(self._backend, "graph_recorder")()
             _, replay = self._on_record(scout, lambda: self._forward(call, inputs))
-        replay()
         with self._recorder.rehearsing():
+            replay()
             for block, (args, kwargs) in calls:
                 outputs, weights = self._with_own_leaves(block, block.forward, args, kwargs)
                 self._backward(outputs, [*tensors_in((args, kwargs)), *weights])
@@ -194,7 +194,8 @@ class ModelRecorder:
                 yield
         finally:
             for tensor, values in state:
-                tensor.data.copy_(values)
+                if not torch.equal(tensor, values):
+                    tensor.data.copy_(values)
         if before != (_checksums(weights), [tensor._version for tensor in inputs]):
             raise cannot_record(self._module, "it changes a parameter or an input in place")
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep._bf16.rounding import Rounding, is_dense_bf16
 from halfstep._protocols import optional
 from halfstep._step.numbers import Truth
 from halfstep._step.window import Window
@@ -40,14 +41,27 @@ def _is_checkpoint(node: Any) -> bool:
 
 
 @contextmanager
-def dropping_gradients(counts: Truth, windows: Sequence[Window]) -> Iterator[None]:
+def dropping_gradients(counts: Truth, slots: Iterable[Any]) -> Iterator[None]:
     """Drop a backward's gradients unless it `counts`: a factor of 0 does not cancel a NaN."""
     hook: Any = functools.partial(_select, counts)
     with ExitStack() as stack:
-        for slot in {slot: None for window in windows for slot in window.slots()}:
+        for slot in slots:
             if getattr(slot, "requires_grad", True):
                 stack.callback(slot.register_hook(hook).remove)
         yield
+
+
+@contextmanager
+def dropping_afterwards(counts: Tensor, slots: Iterable[Any], rounding: Rounding) -> Iterator[None]:
+    """The same in one call of the kernels, for slots that hold no earlier gradient."""
+    yield
+    dense = []
+    for slot in slots:
+        if (gradient := slot.grad) is not None and is_dense_bf16(gradient):
+            dense.append(gradient)
+        else:
+            slot.grad = _select(counts, gradient)
+    rounding.clear_if(~counts, dense)
 
 
 @contextmanager

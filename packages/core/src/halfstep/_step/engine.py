@@ -6,15 +6,15 @@ updates. Once that verdict is on the host, `_record` counts the update and moves
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep._bf16.rounding import Rounding
+from halfstep._bf16.rounding import Rounding, is_dense_bf16
 from halfstep._divergence.watch import Watch
 from halfstep._gradients import Gradients, Number, norm
 from halfstep._protocols import Backend, Reducer, Scaler, optional
@@ -251,14 +251,13 @@ class Engine:
         options: Mapping[str, Any],
     ) -> list[Window]:
         windows, several = self.windows, len(self.windows) > 1
-        bf16_weights = self.settings.bf16_weights
         # If this weight alone decides on the update, a skip drops the gradients for free.
         decides = not (self.settings.weighted or several)
         if decides and (weight != 0 if is_known(weight) else self.numbers.readable):
             counts: Truth = True
         else:
             counts = self.numbers.operand(weight) > 0
-        if counts is True and not (several or self.reducers or bf16_weights):
+        if counts is True and not (several or self.reducers or self.settings.bf16_weights):
             loss.backward(**options)
             return windows
         before = [window.fingerprint_of_used() for window in windows] if several else []
@@ -273,9 +272,7 @@ class Engine:
                 stack.enter_context(self.gathers.during_backward())
             if counts is not True and gathers:
                 stack.enter_context(backward.dropping_own_gradients(counts, loss, gathers))
-            elif counts is not True:
-                stack.enter_context(backward.dropping_gradients(counts, windows))
-            with self._adding_in_bf16(overlaps=alone) if bf16_weights else nullcontext():
+            with self._collecting(True if gathers else counts, overlaps=alone):
                 loss.backward(**options)
             if several:
                 pairs = zip(windows, before, strict=True)
@@ -288,22 +285,32 @@ class Engine:
         """Its noise differs from backward to backward, and from stream to stream."""
         return Rounding(self.updater.kernels, purpose, self.streams.rank, self.backwards)
 
-    @contextmanager
-    def _adding_in_bf16(self, overlaps: bool) -> Iterator[None]:
-        """Surrounds a backward. If a reduction `overlaps` it, each sum is needed at once."""
-        rounding, windows = self._rounding("backward"), self.windows
-        slots = {w.hidden.get(p, p): None for w in windows for p in w.parameters()}
+    def _collecting(self, counts: Truth, overlaps: bool) -> ExitStack:
+        """Surrounds a backward: drops its gradients unless it `counts`, and adds those in bf16.
+
+        If a reduction `overlaps` the backward, it needs each gradient as soon as that is made.
+        """
+        stack, windows, rounds = ExitStack(), self.windows, self.settings.bf16_weights
         shards = {p: None for window in windows for p in window.hidden}
-        # Where a launch costs nothing, or whole gradients are dear, memory counts for more.
+        # Where launches cost nothing, or whole gradients are dear, memory counts for more.
         launches_count = self.numbers.asynchronous and not self.backend.lazy
-        after = launches_count and not (overlaps or shards)
-        # Replicas of a shard must round alike, so this noise is the same on all ranks.
-        shared = Rounding(self.updater.kernels, "shards", self.backwards)
-        with (
-            rounding.adding_after(slots) if after else rounding.adding_during(slots),
-            shared.adding_after(shards if self._always_reducing else ()),
-        ):
-            yield
+        at_once = rounds and launches_count and not (overlaps or shards)
+        late = {p: None for w in windows for p in w.parameters() if at_once and is_dense_bf16(p)}
+        if counts is not True:
+            slots = {s: None for window in windows for s in window.slots() if s not in late}
+            stack.enter_context(backward.dropping_gradients(counts, slots))
+        if at_once:
+            stack.enter_context((rounding := self._rounding("backward")).adding_after(late))
+            if counts is not True:
+                counts = self.numbers.tensor(counts) > 0
+                stack.enter_context(backward.dropping_afterwards(counts, late, rounding))
+        elif rounds:
+            slots = {w.hidden.get(p, p): None for w in windows for p in w.parameters()}
+            stack.enter_context(self._rounding("backward").adding_during(slots))
+            # Replicas of a shard must round alike, so this noise is the same on all ranks.
+            shared = Rounding(self.updater.kernels, "shards", self.backwards)
+            stack.enter_context(shared.adding_after(shards if self._always_reducing else ()))
+        return stack
 
     def _reduce(self, window: Window) -> None:
         if window.reducers:
