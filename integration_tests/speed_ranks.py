@@ -55,6 +55,7 @@ def fused_loss(model, batch):
     [small.llama, True, "bf16"],
     [untied, True, "fp32"],
     [untied, {"tensor": 2}, "fp32"],
+    [untied, {"wrap": "lm_head", "reshard_after_forward": False}, "fp32"],
     [lora, {"accumulate_sharded": True}, "fp32"],
 )
 def the_fused_loss_with_recomputed_blocks(build, shard, precision):

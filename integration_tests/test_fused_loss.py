@@ -30,6 +30,12 @@ def frozen_head():
     return model
 
 
+def normalized_head():
+    model = causal("Llama", tie_word_embeddings=False)()
+    nn.utils.parametrizations.weight_norm(model.lm_head)
+    return model
+
+
 def lora(**settings):
     untied = causal("Llama", tie_word_embeddings=False)
     return lambda: small.with_lora(untied(), init_lora_weights=False, **settings)
@@ -45,6 +51,7 @@ def prompt_tuning():
 MODELS = {
     "tied": causal("Llama"),
     "frozen head": frozen_head,
+    "parametrized head": normalized_head,
     "bias": causal("Phi", tie_word_embeddings=False),
     "soft cap": causal("Gemma2", final_logit_softcapping=2.0),
     "multiplied": causal("Cohere", logit_scale=0.25, eos_token_id=2),

@@ -1,5 +1,7 @@
 """`graphs=True` on the pretend GPU. test_cuda_gpu.py runs the same checks on a real one."""
 
+from unittest import mock
+
 import graph_checks
 import pytest
 import torch
@@ -10,6 +12,7 @@ from pretend_graphs import RecordingBackend, as_cuda
 from torch import nn
 
 import halfstep
+from halfstep._bench import search
 
 
 @pytest.mark.parametrize("name", graph_checks.CHECKS)
@@ -34,6 +37,26 @@ def test_a_replayed_step_waits_for_nothing_and_launches_the_same_at_any_depth():
 
     with as_cuda():
         assert work_of(2) == work_of(9)
+
+
+@on_pretend_gpu
+def test_bench_tries_graphs_and_counts_all_the_memory_that_a_device_holds():
+    def run(model):
+        return model(batch)["loss"]
+
+    batch, device = torch.ones(4, 8).cumsum(0).to("pretend"), torch.get_device_module("pretend")
+    memory = {"memory_reserved": lambda: 100, "max_memory_reserved": lambda: 170}
+    memory |= dict.fromkeys(["empty_cache", "reset_peak_memory_stats"], lambda: None)
+    with (
+        as_cuda(),
+        mock.patch.multiple(device, create=True, **memory),
+        mock.patch.object(search, "_COMPILE_SECONDS", 10**6),
+    ):
+        found = search.Search(RecordingBackend, graph_checks.Net(0.5), run, rounds=2, budget=600)
+        found.run({}, announce=lambda setting: None)
+    replayed = [row for row in found.rows if row["setting"].get("graphs")]
+    assert search.faithful(replayed) == replayed != []
+    assert {row["peak_bytes"] for row in found.rows} == {70}
 
 
 @needs_pretend_gpu

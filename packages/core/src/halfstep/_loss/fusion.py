@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -38,7 +39,7 @@ def fuse_loss(model: nn.Module) -> list[Any]:
 
 class _Fusion:
     def __init__(self, model: nn.Module) -> None:
-        self._name = type(getattr(model, "get_base_model", lambda: model)()).__name__
+        self._model = model
         self._arguments = list(inspect.signature(model.forward).parameters)
         self._handles = [
             model.register_forward_pre_hook(self._before_model, with_kwargs=True),
@@ -64,7 +65,7 @@ class _Fusion:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_head(self, head: nn.Linear, args: Any) -> Any:
         """The head runs on one token, which shows the dtype that it computes in."""
-        if not self._fusing:
+        if not (self._fusing and self._model.training):  # Ctrl-C skips the hook that ends a call
             return None
         if type(head).forward is not nn.Linear.forward or len(args) != 1:
             self._refuse(f"its head is a {type(head).__name__}, and not a plain Linear")
@@ -78,7 +79,7 @@ class _Fusion:
         if self._given is None:
             return None
         (hidden, weight), self._given = self._given, None
-        if head.weight is not weight:
+        if is_sharded(head.weight) and not is_sharded(weight):
             self._refuse("its head is a unit of sharding, whose weight is gone before the loss")
         bias = None if head.bias is None else _whole(head.bias)
         loss = functools.partial(self._loss, head)
@@ -99,7 +100,9 @@ class _Fusion:
     def _loss(self, head: nn.Linear, logits: Logits, target: Tensor, settings: Settings) -> Tensor:
         loss = chunked_loss(logits.hidden, logits.head.weight, logits.head.bias, target, settings)
         if not self._is_checked and len(target):
-            self._check(head, logits, target, settings)
+            in_fp32 = settings.dtype is torch.float32  # which the model may have asked for
+            with torch.autocast(logits.device.type, enabled=False) if in_fp32 else nullcontext():
+                self._check(head, logits, target, settings)
         self._has_fused = True
         return loss
 
@@ -119,14 +122,16 @@ class _Fusion:
             fused += [chunked_loss(hidden, weight, bias, label, settings)]
         self._fusing = True
         expected = torch.cat(own)
-        if (gap := (torch.cat(fused) - expected).abs().nanmean()) > _TOLERANCE * expected.nanmean():
+        gap = (torch.cat(fused) - expected).abs().nanmean()
+        if gap > _TOLERANCE * (1 + expected.nanmean()):
             self._refuse(f"on the first batch, a token's fused loss is {gap:.2g} off its own")
         self._is_checked = True
 
     def _refuse(self, reason: str) -> NoReturn:
+        model = getattr(self._model, "get_base_model", lambda: self._model)()
         raise HalfstepError(
-            f"fuse_loss=True cannot serve {self._name}: {reason}. Leave fuse_loss out, or compute "
-            "the loss yourself with halfstep.linear_cross_entropy."
+            f"fuse_loss=True cannot serve {type(model).__name__}: {reason}. Leave fuse_loss out, "
+            "or compute the loss yourself with halfstep.linear_cross_entropy."
         )
 
 
