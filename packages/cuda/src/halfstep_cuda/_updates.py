@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy
@@ -38,20 +40,24 @@ class TritonKernels(Bf16Kernels):
         if name == "assign":
             dtypes[-1] = torch.float32
         served = name in _update_kernel.RULES and rows[0][0].device == self._device
+        scalars_given = [True if applies is None else applies, *scalars]
+        if served and _are_raw(rows, dtypes) and _are_contiguous(rows):  # as they nearly always are
+            self._launch(name, rows, [key + at for at, _ in self.numbered(rows)], scalars_given)
+            return
         with ExitStack() as write_back:
             keys, ready = [], []
             for start, row in self.numbered(rows):
-                if not (served and _is_raw(row, dtypes)):
+                if not (served and _are_raw([row], dtypes)):
                     super().apply(rule, [row], scalars, key + start, applies)
                     continue
                 keys.append(key + start)
-                same_order = _is_contiguous(row) or _is_dense_alike(row)
+                same_order = _are_contiguous([row]) or _is_dense_alike(row)
                 ready.append(row if same_order else write_back.enter_context(self.as_vectors(row)))
             if ready:
-                self._launch(name, ready, keys, [True if applies is None else applies, *scalars])
+                self._launch(name, ready, keys, scalars_given)
 
-    def _launch(self, rule: str, rows: list[Row], keys: list[int], scalars: list[Any]) -> None:
-        tensors = [tensor for row in rows for tensor in row]
+    def _launch(self, rule: str, rows: Sequence[Row], keys: list[int], scalars: list[Any]) -> None:
+        tensors = [*chain(*rows)]
         addresses = numpy.array([*map(Tensor.data_ptr, tensors)], numpy.int64).reshape(
             len(rows), -1
         )
@@ -84,18 +90,20 @@ class TritonKernels(Bf16Kernels):
         torch.autograd.graph.increment_version(tensors)
 
 
-def _is_raw(row: Row, dtypes: list[torch.dtype]) -> bool:
-    """Whether the kernel may take the tensors by their addresses."""
-    shape, device = row[0].shape, row[0].device
-    return all(
-        type(tensor) in (Tensor, nn.Parameter)
-        and (tensor.dtype, tensor.shape, tensor.device) == (dtype, shape, device)
-        for tensor, dtype in zip(row, dtypes, strict=True)
+def _are_raw(rows: Sequence[Row], dtypes: list[torch.dtype]) -> bool:
+    """Whether the kernel may take the tensors by their addresses. The loops all run in C."""
+    tensors, width = [*chain(*rows)], len(dtypes)
+    sizes = [*map(Tensor.numel, tensors)]
+    return (
+        {*map(type, tensors)} <= {Tensor, nn.Parameter}
+        and [*map(attrgetter("dtype"), tensors)] == dtypes * len(rows)
+        and len({*map(Tensor.get_device, tensors)}) == 1
+        and all(sizes[at::width] == sizes[::width] for at in range(1, width))
     )
 
 
-def _is_contiguous(row: Row) -> bool:
-    return all(map(Tensor.is_contiguous, row))
+def _are_contiguous(rows: Sequence[Row]) -> bool:
+    return all(map(Tensor.is_contiguous, chain(*rows)))
 
 
 def _is_dense_alike(row: Row) -> bool:

@@ -4,7 +4,8 @@ Settings and state are the optimizer's own, under torch's names, so its state di
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -34,14 +35,18 @@ def step(
     if not (parameters := group["params"]):
         return []
     counts: list[Tensor] = []
+    states: Sequence[Sequence[Tensor]]
+    ages: Sequence[int]
     if is_sgd := isinstance(optimizer, SGD):
         rule: Rule = rules.momentum if group["momentum"] else rules.sgd
         states, ages = zip(*(_sgd_state(optimizer, group, p) for p in parameters), strict=True)
     else:
         rule = rules.amsgrad if group["amsgrad"] else rules.adam
-        states, steps = zip(*(_adam_state(optimizer, group, p) for p in parameters), strict=True)
-        torch._foreach_add_(counts := list(steps), 1)
-        ages = tuple(map(int, counts))
+        names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
+        whole = [_adam_state(optimizer.state[p], names, p) for p in parameters]
+        states, counts = [*map(itemgetter(*names), whole)], [state["step"] for state in whole]
+        torch._foreach_add_(counts, torch.ones((), device="cpu"), alpha=1.0)  # quicker than by 1
+        ages = [*map(int, map(Tensor.item, counts))]
     alike: dict[tuple[int, torch.device], list[list[Tensor]]] = defaultdict(list)
     for parameter, state, age in zip(parameters, states, ages, strict=True):
         alike[age, parameter.device].append([parameter, parameter.grad, *state])
@@ -51,16 +56,13 @@ def step(
     return counts
 
 
-def _adam_state(
-    optimizer: Optimizer, group: Group, parameter: Tensor
-) -> tuple[list[Tensor], Tensor]:
-    state = optimizer.state[parameter]
-    names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
+def _adam_state(state: dict[str, Tensor], names: list[str], parameter: Tensor) -> dict[str, Tensor]:
     if not state:
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
         state.update({name: torch.zeros_like(parameter) for name in names})
-    state["step"] = state["step"].cpu()
-    return [state[name] for name in names], state["step"]
+    elif not state["step"].is_cpu:
+        state["step"] = state["step"].cpu()
+    return state
 
 
 def _adam_scalars(group: Group, step: int, factor: float | Tensor) -> rules.Adam:

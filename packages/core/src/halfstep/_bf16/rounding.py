@@ -5,14 +5,17 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfstep._bf16 import rules
 from halfstep._bf16.kernels import Bf16Kernels, Rule
 from halfstep._shards import is_sharded, local_part
+
+_PLAIN = {Tensor, nn.Parameter}
 
 
 class Rounding:
@@ -24,17 +27,18 @@ class Rounding:
     def apply(
         self,
         rule: Rule,
-        rows: Iterable[Sequence[Tensor]],
+        rows: Sequence[Sequence[Tensor]],
         scalars: Any = (),
         applies: Tensor | None = None,
     ) -> None:
         self._uses += 1
         digest = hashlib.blake2s(repr((self._occasion, self._uses)).encode(), digest_size=4)
         key = int.from_bytes(digest.digest(), "little", signed=True)
-        # Noise goes by position. Shards differ in size, so what all ranks hold must come first.
-        rows = sorted(rows, key=lambda row: is_sharded(row[0]))
-        parts = [list(map(local_part, row)) for row in rows]
-        self._kernels.apply(rule, parts, scalars, key, applies)
+        if not {*map(type, chain(*rows))} <= _PLAIN:
+            # Noise goes by position. Shards differ in size, so what all ranks hold must come first.
+            rows = sorted(rows, key=lambda row: is_sharded(row[0]))
+            rows = [list(map(local_part, row)) for row in rows]
+        self._kernels.apply(rule, rows, scalars, key, applies)
 
     def add(self, total: Tensor, term: Tensor) -> Tensor:
         """`total + term`, in the memory of `total` if both are dense and bf16."""
@@ -105,4 +109,4 @@ def is_dense_bf16(tensor: Tensor) -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its elements are what its memory holds, unlike those of a quantized tensor."""
-    return not hasattr(local_part(tensor), "__tensor_flatten__")
+    return type(tensor) in _PLAIN or not hasattr(local_part(tensor), "__tensor_flatten__")
