@@ -280,6 +280,14 @@ def test_what_a_model_declares_comes_before_its_lists():
     ]
 
 
+def test_declared_blocks_need_no_list():
+    model = nn.Linear(1, 1)
+    model._no_split_modules, model.norm = ["Scaled", "LayerNorm"], nn.LayerNorm(1)
+    scaled = type("Scaled", (nn.Linear,), {})
+    model.first, model.rest = scaled(1, 1), nn.ModuleDict({"a": scaled(1, 1), "b": nn.Linear(1, 1)})
+    assert names_of_blocks(model) == ["first", "rest.a"]
+
+
 def test_no_name_matters_and_alternatives_are_no_blocks():
     def stack(kind=nn.ModuleList):
         layers = [nn.Linear(2, 2), nn.ReLU()]

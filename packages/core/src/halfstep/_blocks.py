@@ -1,5 +1,6 @@
 """A model's blocks: the parts that are compiled, recomputed and sharded one at a time."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -14,7 +15,11 @@ def find_blocks(root: nn.Module, named: Any = None) -> list[nn.Module]:
     """Those that the user `named`, else those that the model declares, else its stacks' members."""
     if named is not None:
         return [m for name, m in root.named_modules() if name and _selects(named, name, m)]
-    blocks = list(_declared(root, ())) or list(_stacked(root))
+    declared = list(_declared(root, ()))
+    # A model may also declare parts that it has just one of, such as its embeddings.
+    counts = Counter(name for name, _, _ in declared)
+    blocks = [block for name, block, stacked in declared if stacked or counts[name] > 1]
+    blocks = blocks or list(_stacked(root))
     return [block for block in dict.fromkeys(blocks) if next(block.parameters(), None) is not None]
 
 
@@ -45,14 +50,14 @@ def _selects(named: Any, name: str, module: nn.Module) -> bool:
     return any(_selects(each, name, module) for each in named)
 
 
-def _declared(module: nn.Module, classes: Collection[str]) -> Iterator[nn.Module]:
-    """transformers and diffusers list classes by name, some of which are not repeated."""
+def _declared(module: nn.Module, classes: Collection[str]) -> Iterator[tuple[str, nn.Module, bool]]:
+    """Each as the class name that transformers or diffusers lists, and whether it is in a stack."""
     own = getattr(module, "_repeated_blocks", None) or getattr(module, "_no_split_modules", None)
     classes = {*classes, *(own or ())}
     for child in module.children():
-        if isinstance(module, _STACKS) and any(c.__name__ in classes for c in type(child).__mro__):
-            yield child
-        elif not isinstance(module, nn.ModuleDict):
+        if names := [kind.__name__ for kind in type(child).__mro__ if kind.__name__ in classes]:
+            yield names[0], child, isinstance(module, _STACKS)
+        elif classes or not isinstance(module, nn.ModuleDict):
             yield from _declared(child, classes)
 
 
