@@ -55,7 +55,6 @@ def fused_loss(model, batch):
     [small.llama, True, "bf16"],
     [untied, True, "fp32"],
     [untied, {"tensor": 2}, "fp32"],
-    [untied, {"wrap": "lm_head", "reshard_after_forward": False}, "fp32"],
     [lora, {"accumulate_sharded": True}, "fp32"],
 )
 def the_fused_loss_with_recomputed_blocks(build, shard, precision):
@@ -112,7 +111,9 @@ def channels_last(shard):
 
 
 @scenario()
-def a_head_that_is_a_unit_of_its_own_is_refused():
+def a_head_that_is_a_unit_of_its_own_must_stay_gathered():
+    staying = {"wrap": "lm_head", "reshard_after_forward": False}
+    assert_trains_like_fp32(untied(), text, fused_loss, fuse_loss=True, shard=staying)
     model = runtime("fp32", fuse_loss=True, shard={"wrap": "lm_head"}).prepare(untied())
     with pytest.raises(halfstep.HalfstepError, match="its head is a unit of sharding"):
         fused_loss(model, text(0, 0))
