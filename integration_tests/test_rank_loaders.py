@@ -81,25 +81,38 @@ def values_of(batch):
     return batch.values if isinstance(batch, Batch) else batch
 
 
-def data_that_is_split_already_is_noticed():
+class OwnNoise:
+    """Its transform has a generator that nothing can seed."""
+
+    def __init__(self, items):
+        self.items, self.transform = items, lambda item: item + random.SystemRandom().random() / 2
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.transform(self.items[index])
+
+
+def data_that_is_split_already_is_refused():
     rt = halfstep.Runtime("cpu-bf16")
-    for plain in split_loaders(rt.rank).values():
-        with pytest.warns(UserWarning, match="split=False"):
-            list(rt.prepare(plain))
-    for name in ("subset", "sampler"):
-        with pytest.raises(ValueError, match=r"length is 5 on rank 0; 4 on rank 1.*split=False"):
-            list(rt.prepare(split_loaders(rt.rank, 9)[name]))
-    long = split_loaders(rt.rank, 10_000)["sampler"]
-    with pytest.warns(UserWarning, match="split=False"):
-        list(itertools.islice(rt.prepare(long), 400))
+    for plain in (
+        *split_loaders(rt.rank).values(),
+        *(split_loaders(rt.rank, 9)[name] for name in ("subset", "sampler")),
+        split_loaders(rt.rank, 10_000)["sampler"],
+        DataLoader(OwnNoise(list(range(rt.rank, 8, 2)))),
+    ):
+        with pytest.raises(ValueError, match="split=False"):
+            next(iter(rt.prepare(plain)))
     assert len(list(rt.prepare(split_loaders(rt.rank)["subset"], split=True))) == 2
 
 
-def whole_data_draws_no_warning_however_random_it_is():
+def whole_data_is_taken_however_random_it_is():
     rt = halfstep.Runtime("cpu-bf16")
     seed_all(rt.rank)
     noisy = DataLoader(range(8), collate_fn=lambda row: (row, random.SystemRandom().random()))
     assert gathered(rt, rt.prepare(noisy), lambda batch: batch[0]) == list(range(8))
+    assert gathered(rt, rt.prepare(DataLoader(OwnNoise(list(range(8)))))) == list(range(8))
     augmented = rt.prepare(DataLoader(Augmented(8), shuffle=True))
     assert sorted(gathered(rt, augmented, lambda batch: batch[:, 0])) == list(range(8))
     unseedable = rt.prepare(DataLoader(range(8), sampler=Unseedable(range(8))))
@@ -131,7 +144,7 @@ def hugging_face_splits():
             yield DataLoader(split_dataset_by_node(each, rt.rank, 2), 2)
 
     for plain in loaders(8):
-        with pytest.warns(UserWarning, match="split=False"):
+        with pytest.raises(ValueError, match="split=False"):
             list(rt.prepare(plain))
     for plain in loaders(9):
         loader = rt.prepare(plain, split=False)
@@ -181,6 +194,7 @@ def programs_resume(options):
     for run, settings in (
         (resumed_loops.plain, {"sizes": (3 - rt.rank * 2, 1), "split": False}),
         (resumed_loops.zipped, {"sizes": (5, 9)}),
+        (resumed_loops.listed_each_epoch, {"sizes": (5, 1)}),
         (resumed_loops.look_first, {"sizes": (5, 1)}),
     ):
         with tempfile.TemporaryDirectory() as own:
@@ -212,9 +226,7 @@ def a_samplers_length_may_be_random():
         for _ in range(2):
             assert sorted(gathered(rt, loader)) == list(range(40))
     assert len(loader) == 20
-    len(loader := rt.prepare(DataLoader(range(40), batch_sampler=drawn_once)))
-    with pytest.warns(UserWarning, match=r"rt\.broadcast\(len\(loader\)\)"):
-        iter(loader)
+    assert len(rt.prepare(DataLoader(range(40), batch_sampler=drawn_once))) == 20
     check_resume(lambda: DataLoader(range(40), batch_sampler=RandomBatches()), None, [1, 6], 2)
 
 
@@ -240,17 +252,82 @@ def a_batch_that_failed_is_left_out_of_its_window(options):
     assert_same_update(mlp(), model, plain_updates(mlp(), windows))
 
 
+def ranks_that_are_seeded_alike_draw_other_noise_for_each_sample():
+    rt = halfstep.Runtime("cpu-bf16")
+    rt.seed(0)
+    loader = rt.prepare(DataLoader(Augmented(8), 2))
+    rows = [row for _ in range(2) for batch in loader for row in rt.gather_for_metrics(batch)]
+    assert len({float(noise) for _, noise in rows}) == 16
+    assert len(set(rt.gather_objects(random.random()))) == 1
+
+
+def a_distributed_samplers_padding_never_trains(options):
+    for size, batch_size in (3, 2), (5, 2), (7, 1), (9, 3):
+        rt, model, optimizer = prepared_job(mlp(), accumulate=9, **options)
+        whole = batches(size)
+        samples = data.TensorDataset(*whole[0])
+        sampler = data.DistributedSampler(samples)
+        for batch in rt.prepare(DataLoader(samples, batch_size, sampler=sampler)):
+            micro_step(rt, model, optimizer, batch)
+        assert_same_update(mlp(), model, plain_updates(mlp(), [whole]))
+
+
+def a_distributed_sampler_goes_on_with_another_batch_size():
+    rt, seen, state = halfstep.Runtime("cpu-bf16"), [], None
+    for size, count in (3, 1), (2, 2), (5, None):
+        loader = rt.prepare(DataLoader(range(25), size, sampler=data.DistributedSampler(range(25))))
+        if state:
+            loader.load_state_dict(state)
+        seen += gathered(rt, itertools.islice(drawn := iter(loader), count))
+        state = loader.state_dict()
+        drawn.close()
+    assert seen == list(data.DistributedSampler(range(25), 1, 0))
+
+
+def metrics_follow_the_batch_and_not_the_loader():
+    rt = halfstep.Runtime("cpu-bf16")
+    model, loader = rt.prepare(torch.nn.Flatten(0), DataLoader(torch.arange(5.0)))
+    ahead = (one for one, _ in itertools.pairwise(itertools.chain(loader, [None])))
+    for drawn in ahead, list(loader):
+        assert gathered(rt, drawn, lambda batch: model(batch) * 1) == list(range(5))
+
+
+def metrics_after_a_loop_with_fillers_are_refused():
+    rt = halfstep.Runtime("cpu-bf16")
+    outer, uneven, even = rt.prepare(*(DataLoader(range(size)) for size in (2, 3, 4)))
+    assert sorted(rt.gather_for_metrics(torch.cat(list(even))).tolist()) == list(range(4))
+    for _ in itertools.chain(outer, [None]):
+        with pytest.raises(halfstep.HalfstepError, match="inside the loop"):
+            rt.gather_for_metrics(torch.cat(list(uneven)))
+
+
+def a_list_of_tensors_is_fields_at_any_batch_size():
+    rt = halfstep.Runtime("cpu-bf16")
+    for size in 1, 2, 3:
+        for x in rt.prepare(DataLoader(torch.ones(2 * size), size)):
+            loss, accuracy = rt.gather_for_metrics([x.mean() + rt.rank, x.mean() / 2])
+            assert (loss.tolist(), accuracy.tolist()) == ([1, 2], [0.5, 0.5])
+    for x in rt.prepare(DataLoader(range(4), 2)):
+        with pytest.raises(ValueError, match="a dict or a tuple of its own"):
+            rt.gather_for_metrics([torch.zeros(count, 4) for count in x.tolist()])
+
+
 SCENARIOS = {
     **{
         scenario.__name__: scenario
         for scenario in (
-            data_that_is_split_already_is_noticed,
-            whole_data_draws_no_warning_however_random_it_is,
+            data_that_is_split_already_is_refused,
+            whole_data_is_taken_however_random_it_is,
             declared_shares_give_each_sample_once,
             hugging_face_splits,
             unequal_shares_resume,
             a_share_cannot_go_on_as_part_of_a_whole,
             a_samplers_length_may_be_random,
+            ranks_that_are_seeded_alike_draw_other_noise_for_each_sample,
+            a_distributed_sampler_goes_on_with_another_batch_size,
+            metrics_follow_the_batch_and_not_the_loader,
+            metrics_after_a_loop_with_fillers_are_refused,
+            a_list_of_tensors_is_fields_at_any_batch_size,
             the_ranks_stay_in_step_when_a_sample_raises,
         )
     },
@@ -258,6 +335,7 @@ SCENARIOS = {
         f"{scenario.__name__}-{layout}": functools.partial(scenario, options)
         for scenario in (
             unequal_shares_make_exact_updates,
+            a_distributed_samplers_padding_never_trains,
             programs_resume,
             a_batch_that_failed_is_left_out_of_its_window,
         )

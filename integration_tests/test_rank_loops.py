@@ -1,14 +1,30 @@
 """Loop shapes and changing models on two ranks, replicated and sharded."""
 
 import functools
+import itertools
+import math
 
 import changing_models
+import interruptions
 import loop_shapes
 import pytest
 import torch
-from loops import assert_same_update, batches, joined, loss_of, mlp, plain_updates, prepared, sgd
+from loops import (
+    assert_same_update,
+    batches,
+    joined,
+    loss_of,
+    micro_step,
+    mlp,
+    plain_updates,
+    prepared,
+    sgd,
+)
 from rank_steps import collectives_in
 from scenario_runs import fail_on_warnings, launched, require_success
+from torch.utils.data import DataLoader
+
+import halfstep
 
 pytestmark = pytest.mark.ranks
 
@@ -16,10 +32,50 @@ LAYOUTS = {"ddp": {}, "shard": {"shard": True}}
 KEPT_GATHERED = {"shard": {"reshard_after_forward": False, "cast_parameters": True}}
 
 
-def an_unrecognised_filler_draws_a_warning(name):
-    with pytest.warns(UserWarning) as heard:
+def an_unrecognised_filler_is_refused(name):
+    with pytest.raises(halfstep.HalfstepError, match="cannot tell which batch"):
         loop_shapes.AHEAD[name](loop_shapes.Loop(transform=True, accumulate=3))
-    assert any("cannot tell which batch" in str(w.message) for w in heard)
+
+
+def a_second_loaders_filler_never_trains(options):
+    loop = loop_shapes.Loop(transform=False, rounds=3, accumulate=3, **options)
+    for batch, other in zip(loop.loader, loop.endless, strict=False):
+        loop.train(batch, loss_of(loop.model, other) * (math.nan if loop.second.is_filler else 0))
+    loop.check(loop.rounds, epochs=1)
+    longer, shorter = loop.rt.prepare(*(DataLoader(batches(*[2] * n), None) for n in (4, 3)))
+    with pytest.raises(halfstep.HalfstepError, match="shorter loader first"):
+        for batch, other in zip(longer, shorter, strict=False):
+            loop.train(batch, loss_of(loop.model, other))
+
+
+def a_scheduler_acts_on_the_mean_of_the_ranks_metrics():
+    rt, model, optimizer = prepared(mlp())
+    scheduler = rt.prepare(torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0))
+    for metrics in (1.0, 1.0), (1.2, 0.6), (0.5, 1.5):
+        micro_step(rt, model, optimizer, batches(4)[0])
+        scheduler.step(torch.tensor(metrics[rt.rank]))
+    assert (scheduler.best, *scheduler.get_last_lr()) == pytest.approx((0.9, 0.01))
+
+
+def an_unprepared_optimizer_is_refused_even_after_a_plain_backward():
+    rt = halfstep.Runtime("cpu-bf16")
+    loss_of(model := rt.prepare(mlp()), batches(4)[0]).backward()
+    with pytest.raises(halfstep.HalfstepError, match="Pass every optimizer"):
+        sgd(model).step()
+
+
+def failed_backwards(options):
+    """With shards, a backward communicates all along, so it must fail on every rank."""
+    for then, failing in itertools.product(
+        ("continue", "step", "zero_grad and step"), [{0, 1}] if options else [{1}, {0, 1}]
+    ):
+        for accumulate, at in (1, 1), (3, 0), (3, 1), (3, 2):
+            interruptions.check_a_failed_backward(at, failing, then, accumulate, **options)
+
+
+def zero_grad_cannot_take_a_batch_back():
+    with pytest.raises(halfstep.HalfstepError, match="weight=0"):
+        interruptions.drop_a_batch_on_all_ranks()
 
 
 def manual_windows_reduce_once_and_report_to_one_rank(options):
@@ -106,13 +162,18 @@ SCENARIOS = {
             manual_windows_reduce_once_and_report_to_one_rank,
             a_released_model_makes_room_for_the_next,
             a_layer_without_weights_rebuilds_nothing,
+            a_second_loaders_filler_never_trains,
+            failed_backwards,
         )
         for layout, options in LAYOUTS.items()
     },
     **{
-        f"unrecognised-{name}": functools.partial(an_unrecognised_filler_draws_a_warning, name)
+        f"unrecognised-{name}": functools.partial(an_unrecognised_filler_is_refused, name)
         for name in loop_shapes.AHEAD
     },
+    "plateau": a_scheduler_acts_on_the_mean_of_the_ranks_metrics,
+    "unprepared": an_unprepared_optimizer_is_refused_even_after_a_plain_backward,
+    "taken back": zero_grad_cannot_take_a_batch_back,
     "filler": a_filler_is_in_neither_loss_nor_weight,
 }
 

@@ -15,6 +15,7 @@ from loader_helpers import (
     Stream,
     check_resume,
     distributed,
+    flagged,
     listed,
     prepared,
     restore,
@@ -42,10 +43,10 @@ def joined(shards):
 def one_epoch(kind, seed):
     seed_all(seed)
     loader = prepared(KINDS[kind]())
-    batches = listed(loader)
+    batches, flags = flagged(loader)
     if kind in ("shuffled", "drop_last", "sized stream", "subclass"):
         assert len(loader) == len(batches)
-    return batches, loader._listener.flags
+    return batches, flags
 
 
 @pytest.mark.parametrize("nprocs", [2, 3])
@@ -105,7 +106,7 @@ def check_metrics():
         assert gathered(rt, evaluation) == [0]
         seen += rt.gather_for_metrics(batch.sum()).tolist()
     assert seen == list(range(7))
-    with pytest.warns(UserWarning, match="after the loop"):
+    with pytest.raises(halfstep.HalfstepError, match="inside the loop"):
         rt.gather_for_metrics(1)
 
 
@@ -129,13 +130,13 @@ def check_samplers():
     sampler = data.DistributedSampler(range(20))
     own = rt.prepare(DataLoader(range(20), 7, sampler=sampler))
     first, second = listed(own), listed(own)
-    assert (len(own), second) == (1, [list(sampler)]) and first != second
+    real = list(sampler)[: 7 - (rt.rank == 2)]
+    assert (len(own), second) == (1, [real]) and first != second
     for batch in own:
-        with pytest.raises(ValueError, match="one row per sample"):
-            rt.gather_for_metrics(batch.repeat(2))
+        assert sorted(rt.gather_for_metrics(batch.repeat(2)).tolist()) == sorted([*range(20)] * 2)
 
-    with pytest.warns(UserWarning, match="ShardsItself gives each rank different data"):
-        assert sorted(gathered(rt, rt.prepare(DataLoader(ShardsItself(), 2)))) == list(range(6))
+    shares = rt.prepare(DataLoader(ShardsItself(), 2), split=False)
+    assert sorted(gathered(rt, shares)) == list(range(6))
 
     seeds = DataLoader(range(3), num_workers=1, collate_fn=lambda _: data.get_worker_info().seed)
     assert len(set(rt.gather_objects(*rt.prepare(seeds)))) == 3
@@ -178,16 +179,18 @@ def test_the_first_ranks_state_goes_on_at_another_world_size():
     def finish(make, saved):
         loader = prepared(make())
         restore(loader, saved)
-        return listed(loader), loader._listener.flags
+        return flagged(loader)
 
     halves = halfstep.launch(lambda: [begin(make) for make in makers], 2)
     states = [saved for _, saved in halves[0]]
-    on_three = halfstep.launch(lambda: list(map(finish, makers[:2], states)), 3)
+    on_three = halfstep.launch(lambda: list(map(finish, makers, states)), 3)
     for index, make in enumerate(makers):
         rest, _ = finish(make, states[index])
         everything = [*halves[0][index][0], *halves[1][index][0], *rest]
         assert sorted(itertools.chain(*ids(everything))) == list(
             range(len(make().sampler) if index == 2 else 15)
         )
+        on_ranks = ids(joined([rank[index] for rank in on_three]))
         if index < 2:
-            assert ids(joined([rank[index] for rank in on_three])) == ids(rest)
+            assert on_ranks == ids(rest)
+        assert sorted(itertools.chain(*on_ranks)) == sorted(itertools.chain(*ids(rest)))

@@ -9,7 +9,6 @@ import torch
 from torch.utils import data
 
 from halfstep._data.loader import PreparedLoader
-from halfstep._data.place import Unheard
 from halfstep._tree import map_tensors
 from halfstep.backends import EagerBackend
 
@@ -27,20 +26,14 @@ class ReadsAhead(Host):
             waiting += [move(batch) for batch in itertools.islice(batches, 1)]
 
 
-class Recorder(Unheard):
-    def __init__(self):
-        self.flags, self.endings = [], []
-
-    def batch_drawn(self, token, batch, *, last, filler, uneven):
-        self.flags.append((last, filler))
-        return batch
-
-    def pass_ended(self, token, *, exhausted):
-        self.endings.append(exhausted)
-
-
 def prepared(loader, backend=None, split=None):
-    return PreparedLoader(loader, backend or Host(), Recorder(), split)
+    return PreparedLoader(loader, backend or Host(), split=split)
+
+
+def flagged(loader):
+    """An epoch's batches, and whether each was the last and a filler."""
+    seen = [(batch.tolist(), (loader.is_last, loader.is_filler)) for batch in loader]
+    return [batch for batch, _ in seen], [flags for _, flags in seen]
 
 
 def seed_all(seed):
@@ -142,6 +135,28 @@ class CountsEpochs:
         self.turn += 1
 
 
+class ShufflesInPlace:
+    def __init__(self, size):
+        self.order, self.turn = list(range(size)), numpy.arange(size)
+        self.buckets = {odd: list(range(odd, size, 2)) for odd in (0, 1)}
+
+    def __iter__(self):
+        for each in self.order, *self.buckets.values():
+            random.shuffle(each)
+        numpy.random.shuffle(self.turn)
+        joined = [*self.buckets[0], *self.buckets[1]]
+        return iter([joined[self.order[at]] for at in self.turn])
+
+
+class ShuffledFiles(data.IterableDataset):
+    def __init__(self, size):
+        self.files = [str(index) for index in range(size)]
+
+    def __iter__(self):
+        random.shuffle(self.files)
+        return (torch.tensor([int(name), noise()]) for name in self.files)
+
+
 class Doubling(data.DataLoader):
     def __iter__(self):
         for batch in super().__iter__():
@@ -166,6 +181,8 @@ IN_PROCESS = {
     "lazy sampler": lambda: data.DataLoader(range(9), 2, sampler=LazySampler(9)),
     "batch sampler": lambda: data.DataLoader(Augmented(9), batch_sampler=EagerBatches(9)),
     "counting": lambda: data.DataLoader(range(9), 2, sampler=CountsEpochs(9)),
+    "in place": lambda: data.DataLoader(range(9), 2, sampler=ShufflesInPlace(9)),
+    "stream of files": lambda: data.DataLoader(ShuffledFiles(9), 2),
     "stream": lambda: data.DataLoader(Stream(9), 2),
     "sized stream": lambda: data.DataLoader(SizedStream(8), 2, drop_last=True),
     "bookmarked": lambda: data.DataLoader(Bookmarked(9), 2),
@@ -191,12 +208,12 @@ WITH_WORKERS = {
 
 def through_json(state):
     """The state as a file would give it back. It fails on all but tensors and plain values."""
-    text = json.dumps(map_tensors(lambda tensor: {"bytes": tensor.numpy().tobytes().hex()}, state))
+    text = json.dumps(map_tensors(lambda t: {"tensor": [t.tolist(), str(t.dtype)[6:]]}, state))
 
     def revive(entry):
-        if set(entry) != {"bytes"}:
+        if set(entry) != {"tensor"}:
             return entry
-        return torch.frombuffer(bytearray.fromhex(entry["bytes"]), dtype=torch.uint8)
+        return torch.tensor(entry["tensor"][0], dtype=getattr(torch, entry["tensor"][1]))
 
     return json.loads(text, object_hook=revive)
 
@@ -219,7 +236,7 @@ def train(loader, epochs=3):
     events, snapshots = [], []
     for epoch in range(loader.epoch, epochs):
         for batch in loader:
-            events.append((epoch, batch.tolist(), loader._listener.flags[-1], noise()))
+            events.append((epoch, batch.tolist(), loader.is_last, loader.is_filler, noise()))
             snapshots.append(snapshot(loader))
         events.append((epoch, "ended", noise()))
         snapshots.append(snapshot(loader))

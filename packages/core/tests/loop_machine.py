@@ -1,13 +1,14 @@
 """A state machine that writes training loops, and checks halfstep against plain fp32 PyTorch.
 
 Each rule runs a piece of `loop_script` on every rank, and tells `loop_oracle` what the manual
-promises for it. To add a way of drawing batches, list it in the script's `IN_STEP` or `AHEAD`.
+promises for it. Nothing may warn, and only a loop that the manual calls ambiguous may be refused,
+before any wrong update. To add a way of drawing batches, list it in `IN_STEP` or `AHEAD` there.
 
 Each seed makes ten runs. For a longer search, set HALFSTEP_LOOP_SEEDS=500 and pass pytest
 `--timeout 0`. HALFSTEP_LOOP_FIRST_SEED chooses where the seeds begin, and shrinks a failure.
 """
 
-import contextlib
+import functools
 import os
 import sys
 import tempfile
@@ -29,6 +30,7 @@ from loop_script import (
     AHEAD,
     IN_STEP,
     LOOKS,
+    MISTAKES,
     OPTIMIZERS,
     MicroBatch,
     Setup,
@@ -51,6 +53,11 @@ def coherent(setup):
     """Switch off what has no meaning in this setup, or what no library could get right."""
     if not setup.loader_prepared:
         setup = replace(setup, drawing="plain", transformed=False, second_loader=None)
+    if not (setup.loader_prepared and setup.close_window and setup.drawing in IN_STEP):
+        # In an open window, such a call looks like one of the body's, which `close_window` repeats.
+        setup = replace(setup, scheduled=setup.scheduled and "step")
+    if setup.drawing in AHEAD and setup.transformed and setup.second_loader == "endless":
+        setup = replace(setup, second_loader="longer")  # It would be the only one in sight.
     if setup.drawing in AHEAD:  # The pass is over before the last slice, so nothing marks that.
         setup = replace(setup, slices=1)
     if setup.optimizer == "fused sgd":  # See `within_limits`.
@@ -65,7 +72,7 @@ setups = st.builds(
     precision=one_of("fp32", "fp32", "bf16", "fp16"),
     late=st.booleans(),
     optimizer=one_of(*OPTIMIZERS),
-    scheduled=st.booleans(),
+    scheduled=one_of(None, "step", "epoch"),
     accumulate=accumulates,
     clip=one_of(None, "max_grad_norm", "every step", "if sync_gradients"),
     max_norm=one_of(0.1, 0.1, 100.0),
@@ -96,8 +103,26 @@ micro_batches = st.builds(
     repeats_weight=st.booleans(),
     then=one_of("step", "step", "go on", "go on", "go on", "discard"),
     hints_last=st.booleans(),
+    fails_first=one_of(*[False] * 9, True),
 )
 some_micro_batches = st.lists(micro_batches, min_size=1, max_size=3)
+
+
+class Refused(Exception):
+    """The loop got an error that the manual promises, so this run is over."""
+
+
+def until_refused(method):
+    @functools.wraps(method)
+    def guarded(self, *args, **kwargs):
+        if not self.refused:
+            try:
+                method(self, *args, **kwargs)
+            except Refused:
+                self.refused = True
+                self.compare_parameters()
+
+    return guarded
 
 
 class LoopMachine(RuleBasedStateMachine):
@@ -107,12 +132,14 @@ class LoopMachine(RuleBasedStateMachine):
         super().__init__()
         self.ranks, self.oracle = ranks, None
         self.position = 0  # how many batches the loop's body has had in this epoch
-        self.trained_in_epoch = self.has_trained = self.just_resumed = self.passed_over = False
-        self.has_stepped = self.has_clipped = self.read_sync_gradients = False
-        self.heard, self.allowed_warnings, self.mismatch = set(), 0, None
+        self.trained_in_epoch = self.has_trained = self.resumed_at_end = self.refused = False
+        self.has_stepped = self.has_clipped = self.resumed_midway = False
+        self.skipped_in_epoch = self.skipped_last = self.listed = False
+        self.allowed_errors = []
 
     # Hypothesis leaves some rules out of each run, so the start and the end both train.
     @initialize(setup=setups, micros=st.lists(micro_batches, max_size=2))
+    @until_refused
     def start(self, setup, micros):
         if self.ranks.shard and "fused" in setup.optimizer:
             setup = replace(setup, optimizer="fused adamw")  # torch can shard no other fused one.
@@ -120,8 +147,9 @@ class LoopMachine(RuleBasedStateMachine):
         self.data = list(zip(*training_data(setup.batches), strict=True))
         self.epoch_length = -(-setup.batches // self.ranks.world_size)
         # Transformed batches are told apart by the order of drawing alone.
-        simple_order = setup.drawing == "plain" and not setup.second_loader
-        self.may_only_warn = setup.transformed and not simple_order
+        two_loaders = setup.second_loader and self.ranks.world_size > 1
+        if setup.transformed and (setup.drawing in AHEAD or two_loaders):
+            self.allowed_errors += ["cannot tell which", "no optimizer.step() between"]
         self.parameters = self.oracles_parameters()
         self.run("start", setup)
         self.train(micros)
@@ -134,8 +162,6 @@ class LoopMachine(RuleBasedStateMachine):
         self.close_window()
         for name in LOOKS:
             self.look(name, ranks=(0, 1))
-        if self.mismatch and not self.heard:
-            raise AssertionError("The loop went wrong without a warning.") from self.mismatch
 
     @property
     def manual(self):
@@ -143,7 +169,9 @@ class LoopMachine(RuleBasedStateMachine):
 
     @property
     def loader_closes(self):
-        return self.setup.loader_prepared and self.setup.close_window and not self.manual
+        # A list of which the loop leaves something out closes nothing.
+        closes = self.setup.close_window and not (self.listed and self.skipped_in_epoch)
+        return self.setup.loader_prepared and closes and not self.manual
 
     @property
     def on_last_batch(self):
@@ -151,80 +179,105 @@ class LoopMachine(RuleBasedStateMachine):
 
     @property
     def between_windows(self):
-        return not self.oracle.micro_batches and not self.may_only_warn
+        return not self.oracle.micro_batches
+
+    @property
+    def can_save(self):
+        """Just after a skip, the batch in hand would come again, as after a save before a loss."""
+        if not self.position or self.setup.drawing in IN_STEP:
+            return not self.skipped_last
+        # A list that outlives its epoch cannot be saved half way.
+        midway = self.setup.drawing != "cached_once" and not self.on_last_batch
+        return midway and not self.skipped_last
 
     @property
     def can_look(self):
         """After a load, an epoch with nothing left has no batch to look at."""
         in_step = self.setup.loader_prepared and self.setup.drawing in IN_STEP
-        return in_step and self.has_trained and not (self.just_resumed and self.on_last_batch)
+        return in_step and self.has_trained and not self.resumed_at_end
 
     # The loop
 
     @rule(micros=some_micro_batches)
+    @until_refused
     def train(self, micros):
         for index in range(len(micros)):
             self.train_on_batch(micros[index:] + micros[:index])
 
     @rule(micros=some_micro_batches)
+    @until_refused
     def train_to_the_end(self, micros):
         for index in range(self.epoch_length - self.position):
             turn = index % len(micros)
             self.train_on_batch(micros[turn:] + micros[:turn])
 
     @rule()
+    @until_refused
     def pass_over_batch(self):
         if self.on_last_batch:
-            self.finish_epoch()
+            self.next_epoch()
         # If the last batch was drawn ahead, nothing tells that the loop passes over it. Nor is a
         # pass without any step one of training, which could close what a `break` left open.
         tells = self.setup.drawing in IN_STEP and (self.trained_in_epoch or self.between_windows)
-        if tells or self.position + 1 < self.epoch_length:
-            self.position, self.just_resumed, self.passed_over = self.position + 1, False, True
-            # A pass that is over before its training began must be trained on in order.
-            self.may_only_warn |= self.setup.drawing in AHEAD
-            self.may_only_warn |= self.setup.transformed and self.setup.slices > 1
+        if self.setup.drawing == "cached_once" and self.has_trained and not self.position:
+            return  # The next batch may be the latest again, as if the loop stepped on it twice.
+        if (tells and self.has_trained) or self.position + 1 < self.epoch_length:
+            self.position, self.resumed_at_end = self.position + 1, False
+            self.skipped_in_epoch = self.skipped_last = True
             self.run("pass_over_batch")
 
     @precondition(lambda self: self.on_last_batch)
     @rule()
+    @until_refused
     def finish_epoch(self):
+        self.next_epoch()
+
+    def next_epoch(self):
+        # To skip all that was left after a resume looks like a measure.
+        measures = ["did not train on it"] * (self.resumed_midway and self.skipped_last)
+        counts = self.trained_in_epoch and self.setup.drawing in IN_STEP
+        self.run("finish_epoch", counts, may=measures)
         if self.loader_closes and self.oracle.micro_batches:
-            self.allowed_warnings = int(self.read_sync_gradients)
             self.close_oracles_window()
-        self.run("finish_epoch", self.trained_in_epoch and self.setup.drawing in IN_STEP)
-        self.position, self.trained_in_epoch = 0, False
+        self.oracle.end_epoch()
+        self.begin_epoch()
+
+    def begin_epoch(self):
+        self.position = 0
+        self.trained_in_epoch = self.resumed_midway = self.skipped_in_epoch = False
         self.compare_parameters()
 
     @precondition(lambda self: self.position)
     @rule()
+    @until_refused
     def break_off_epoch(self):
-        self.position, self.trained_in_epoch = 0, False
         self.run("leave_epoch")
-        self.compare_parameters()
+        self.begin_epoch()
 
     @rule(way=one_of("one batch", "one batch", "no_grad outside", "no_grad inside"))
+    @until_refused
     def validate(self, way):
         # Before the first step, a kept iterator looks like the loader that the loop trains on.
-        self.may_only_warn |= way == "one batch" and not (
-            self.setup.loader_prepared or self.has_stepped
-        )
-        self.run("validate", way)
+        if way != "one batch" or self.setup.loader_prepared or self.has_stepped:
+            self.run("validate", way)
         self.compare_parameters()
 
     @precondition(lambda self: self.can_look)
     @rule()
+    @until_refused
     def look_at_a_batch(self):
         self.run("look_at_a_batch")
 
     # Only its grad mode tells a measure from the pass that resumes.
     @precondition(lambda self: self.can_look and self.setup.drawing == "plain")
     @rule()
+    @until_refused
     def measure_on_the_training_loader(self):
         self.run("measure_on_the_training_loader")
         self.compare_parameters()
 
     @rule()
+    @until_refused
     def close_window(self):
         if not self.manual:
             self.run("close_window")
@@ -237,30 +290,45 @@ class LoopMachine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.between_windows)
     @rule(accumulate=accumulates)
+    @until_refused
     def set_accumulate(self, accumulate):
         self.accumulate = accumulate
         self.run("set_accumulate", accumulate)
 
     @precondition(lambda self: self.between_windows and self.setup.starts_frozen)
     @rule()
+    @until_refused
     def unfreeze(self):
         self.oracle.model.trunk.requires_grad_(True)
         self.run("unfreeze")
 
-    @precondition(lambda self: self.setup.drawing in IN_STEP or not self.position)
-    @rule(then=one_of(None, None, "look", "cycle"))
+    @precondition(lambda self: self.can_save)
+    @rule(then=one_of(None, None, "look"))
+    @until_refused
     def save_and_resume(self, then):
+        in_doubt = ["a list of batches"] * (self.setup.drawing in AHEAD and self.skipped_in_epoch)
+        in_doubt += ["has kept"] * (self.setup.drawing == "cached_once")
         with tempfile.TemporaryDirectory() as folder:
-            self.run("save_and_resume", folder)
-        self.just_resumed = True
+            self.run("save_and_resume", folder, may=in_doubt)
+        self.resumed_at_end |= self.on_last_batch
+        self.resumed_midway = bool(self.position)
+        self.skipped_in_epoch = False
         if then == "look" and self.can_look:
-            self.look_at_a_batch()
-        elif then == "cycle" and self.can_look and self.position:
-            assert all(self.run("cycle_warns"))
+            self.run("look_at_a_batch")
         self.compare_parameters()
+
+    @precondition(lambda self: self.setup.precision == "fp16" and not self.manual)
+    @precondition(lambda self: self.position > 1 and not self.oracle.spoiled)
+    @rule(mistake=one_of(*MISTAKES))
+    @until_refused
+    def make_a_mistake(self, mistake):
+        if self.position + 1 < self.epoch_length:
+            self.run("make_a_mistake", mistake, may=[MISTAKES[mistake]])
+            raise AssertionError(f"{mistake} was not refused.")
 
     # A look makes a late verdict arrive, so an invariant would hide the faults of lateness.
     @rule(name=one_of(*LOOKS), ranks=one_of((0, 1), (0,), (1,)))
+    @until_refused
     def look(self, name, ranks):
         ranks = {rank % self.ranks.world_size for rank in ranks}
         seen = self.run("look", name, ranks)
@@ -270,16 +338,15 @@ class LoopMachine(RuleBasedStateMachine):
             if name in ("loss", "weight", "lr"):
                 precision = self.setup.precision if name == "loss" else "fp32"
                 expected = pytest.approx(expected, rel=TOLERANCE[precision])
-            with self.unless_warned():
-                for rank in ranks:
-                    assert seen[rank] == expected, f"{name} is {seen[rank]}, not {expected}."
+            for rank in ranks:
+                assert seen[rank] == expected, f"{name} is {seen[rank]}, not {expected}."
 
     # What the manual promises
 
     def train_on_batch(self, micros):
         """The batch's slices take turns of `micros`."""
         if self.on_last_batch:
-            self.finish_epoch()
+            self.next_epoch()
         setup, size = self.setup, self.ranks.world_size
         micros = [self.within_limits(micros[i % len(micros)]) for i in range(setup.slices)]
         indices = range(self.position * size, (self.position + 1) * size)
@@ -288,23 +355,28 @@ class LoopMachine(RuleBasedStateMachine):
             for index in indices
             if index < setup.batches or not setup.loader_prepared
         ]
+        first_loss = not self.trained_in_epoch or self.resumed_midway
         self.position, self.trained_in_epoch = self.position + 1, True
-        self.has_trained, self.just_resumed = True, False
-        if self.loader_closes and setup.slices > 1 and self.on_last_batch and not self.has_stepped:
-            self.may_only_warn = True
-        add = self.add_manually if self.manual else self.add_counted
-        closes = [add(*pair) for pair in zip(zip(*batches, strict=True), micros, strict=True)]
+        self.has_trained, self.resumed_at_end = True, False
+        self.resumed_midway = self.skipped_last = False
+        # Once the loop has taken several steps on a batch, none is known to be its last.
+        first = not self.has_stepped
+        ends = [False] * (setup.slices - 1) + [setup.slices <= 1 + first]
+        if first and setup.transformed and setup.slices > 1 and self.on_last_batch:
+            raise Refused  # as it may be, once its first slice has closed the window
         answers = self.run("train_on_batch", micros)
+        self.listed = self.run("has_run_out")[0] if first_loss else self.listed
+        self.second_fillers = self.run("second_is_filler")
+        add = self.add_manually if self.manual else self.add_counted
+        closes = [add(*each) for each in zip(zip(*batches, strict=True), micros, ends, strict=True)]
         if setup.clip == "if sync_gradients" and not self.manual:
-            self.read_sync_gradients = True
-            with self.unless_warned():
-                assert answers == [closes] * size, f"sync_gradients was {answers}, not {closes}."
+            assert answers == [closes] * size, f"sync_gradients was {answers}, not {closes}."
         self.compare_parameters()
 
-    def add_counted(self, batches, micro):
-        self.oracle.add(batches, micro, micro.backwards)
+    def add_counted(self, batches, micro, ends_batch):
+        self.oracle.add(batches, micro, micro.backwards, self.second_fillers)
         self.oracle.last_step = {"status": "accumulating"}
-        ends_epoch = self.loader_closes and self.on_last_batch and self.setup.slices == 1
+        ends_epoch = self.loader_closes and self.on_last_batch and ends_batch
         closes = ends_epoch or self.oracle.micro_batches == self.accumulate
         self.has_stepped = True
         if closes:
@@ -312,8 +384,9 @@ class LoopMachine(RuleBasedStateMachine):
             self.close_oracles_window()
         return closes
 
-    def add_manually(self, batches, micro):
-        self.oracle.add(batches, micro, backwards=1)
+    def add_manually(self, batches, micro, ends_batch):
+        self.oracle.add(batches, micro, 1, self.second_fillers)
+        self.has_stepped = True
         if micro.then == "step":
             self.has_clipped = True
             self.close_oracles_window()
@@ -330,30 +403,22 @@ class LoopMachine(RuleBasedStateMachine):
         # torch's fused SGD fails if some parameters have momentum and others have none yet.
         if self.setup.optimizer == "fused sgd":
             changes["uses_branch"] = False
-        return replace(micro, shares=tuple(replace(share, **changes) for share in micro.shares))
+        shares = tuple(replace(share, **changes) for share in micro.shares)
+        # In mid-window, or while the ranks reduce, a failed backward costs its window.
+        retries = self.between_windows and self.ranks.world_size == self.setup.slices == 1
+        retries &= self.setup.set_to_none
+        return replace(micro, shares=shares, fails_first=micro.fails_first and retries)
 
     # Checks
 
-    def run(self, name, *args):
-        results, heard = zip(*self.ranks.call(name, *args), strict=True)
-        self.heard.update(*heard)  # Python's default filter shows a repeat only once, too.
-        if self.passed_over:  # To skip the whole rest of a resumed epoch looks like a measure.
-            self.heard = {
-                each for each in self.heard if "without training, and is over" not in each
-            }
-        if not self.may_only_warn:
-            assert len(self.heard) <= self.allowed_warnings, f"Needless warning: {self.heard}"
+    def run(self, name, *args, may=()):
+        """`may` has a part of each error message that the manual allows here."""
+        results, errors = zip(*self.ranks.call(name, *args), strict=True)
+        if any(errors):
+            for error in errors:
+                assert any(part in (error or "") for part in (*may, *self.allowed_errors)), errors
+            raise Refused
         return list(results)
-
-    @contextlib.contextmanager
-    def unless_warned(self):
-        """Where only a warning is promised, it may come as late as the end of the run."""
-        try:
-            yield
-        except AssertionError as mismatch:
-            if not self.may_only_warn:
-                raise
-            self.mismatch = self.mismatch or mismatch
 
     def oracles_parameters(self):
         return {name: p.detach().clone() for name, p in self.oracle.model.named_parameters()}
@@ -368,14 +433,15 @@ class LoopMachine(RuleBasedStateMachine):
             first = {name: torch.cat([part[name] for part in (first, *others)]) for name in first}
             others = []
         before, expected = self.parameters, self.oracles_parameters()
-        with self.unless_warned():
-            assert all(distance(first, other) == 0 for other in others), "The ranks differ."
-            for name, value in before.items():
-                if torch.equal(expected[name], value):
-                    assert torch.equal(first[name], value), f"{name} should not have moved."
-            move, error = distance(expected, before), distance(first, expected)
-            allowed = TOLERANCE[self.setup.precision] * move + 1e-6
-            assert error < allowed, f"A move of {move:.3g} is off by {error:.3g}."
+        assert all(distance(first, other) == 0 for other in others), "The ranks differ."
+        if self.refused and self.setup.slices > 1:
+            return  # The slices before the error may have made their updates.
+        for name, value in before.items():
+            if torch.equal(expected[name], value):
+                assert torch.equal(first[name], value), f"{name} should not have moved."
+        move, error = distance(expected, before), distance(first, expected)
+        allowed = TOLERANCE[self.setup.precision] * move + 1e-6
+        assert error < allowed, f"A move of {move:.3g} is off by {error:.3g}."
         # Going on from halfstep's values keeps rounding from adding up over the updates.
         for name, parameter in self.oracle.model.named_parameters():
             parameter.data.copy_(first[name])

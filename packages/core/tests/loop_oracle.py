@@ -22,11 +22,11 @@ class Oracle:
         self.scheduler = make_scheduler(self.optimizer)
         self.second_batch = [tensor[0] for tensor in other_data(1)]
         self.terms, self.micro_batches = [], 0
-        self.updates = self.overflows = self.clean_updates = 0
+        self.updates = self.ticked_at = self.overflows = self.clean_updates = 0
         self.scale = SCALER["init_scale"] if setup.precision == "fp16" else 1
         self.last_step = {"status": "accumulating"}
 
-    def add(self, batches, micro, backwards):
+    def add(self, batches, micro, backwards, second_fillers):
         """One micro-batch. `batches` holds a batch for each rank that has no filler."""
         self.micro_batches += 1
         for rank, batch in enumerate(batches):
@@ -35,7 +35,14 @@ class Oracle:
             # The host cannot see that a weight on the device is 0, so its gradients are zeros.
             if weight or (share.as_tensor and self.setup.late):
                 loss = sum(
-                    loss_of(self.model, self.setup, batch, self.second_batch, uses_branch)
+                    loss_of(
+                        self.model,
+                        self.setup,
+                        batch,
+                        self.second_batch,
+                        uses_branch,
+                        not second_fillers[rank],
+                    )
                     for uses_branch in [share.uses_branch] + [False] * (backwards - 1)
                 )
                 self.terms.append(Term(loss, weight, bool(weight and share.spoiler)))
@@ -43,23 +50,32 @@ class Oracle:
     def close(self, clipped):
         total, loss = self._backward()
         self.last_step = {"status": "skipped", "weight": total}
-        if any(term.spoiled for term in self.terms):
+        if self.spoiled:
             self.overflows += 1
             self._move_scale(overflowed=True)
         elif total:
             if clipped:
                 nn.utils.clip_grad_norm_(self.model.parameters(), self.setup.max_norm)
             self.optimizer.step()
-            if self.setup.scheduled:
+            if self.setup.scheduled == "step":
                 self.scheduler.step()
             self.updates += 1
             self.last_step |= {"status": "applied", "loss": loss}
             self._move_scale(overflowed=False)
         self._reopen()
 
+    def end_epoch(self):
+        if self.setup.scheduled == "epoch" and self.updates != self.ticked_at:
+            self.scheduler.step()
+            self.ticked_at = self.updates
+
     def discard(self):
         self._backward()  # With set_to_none=False, the gradients that it makes stay as zeros.
         self._reopen()
+
+    @property
+    def spoiled(self):
+        return any(term.spoiled for term in self.terms)
 
     def looks(self):
         """What the loop should see. A name is absent where nothing is promised."""

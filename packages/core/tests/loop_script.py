@@ -1,10 +1,12 @@
 """A user's training script, cut into calls so that a state machine can run it piece by piece."""
 
+import contextlib
 import itertools
 import warnings
 from dataclasses import dataclass
 
 import torch
+from interruptions import out_of_memory
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
@@ -41,7 +43,7 @@ class Setup:
     precision: str = "fp32"
     late: bool = False
     optimizer: str = "sgd"
-    scheduled: bool = False
+    scheduled: str | None = None  # after each "step" or "epoch"
     accumulate: int | str = 1
     clip: str | None = None
     max_norm: float = 0.1
@@ -74,6 +76,7 @@ class MicroBatch:
     shares: tuple[Share, ...] = (Share(),)
     backwards: int = 1
     repeats_weight: bool = False
+    fails_first: bool = False  # and is tried again
     # These two apply under accumulate="manual".
     then: str = "step"
     hints_last: bool = False
@@ -111,12 +114,16 @@ def slices_of(batch, count):
     return [batch] if count == 1 else list(zip(*(t.chunk(count) for t in batch), strict=True))
 
 
-def loss_of(model, setup, batch, second_batch, uses_branch):
-    parts = {None: [batch], "after": [batch, second_batch], "before": [second_batch, batch]}
-    return sum(
-        functional.mse_loss(model(x * 1 if setup.transformed else x, uses_branch), y)
-        for x, y in parts[setup.second_loss]
-    )
+def loss_of(model, setup, batch, second_batch, uses_branch, second_trains=True):
+    def part(x, y, *_):
+        return functional.mse_loss(model(x * 1 if setup.transformed else x, uses_branch), y)
+
+    def second():
+        return part(*second_batch) if second_trains else part(*second_batch).detach()
+
+    if setup.second_loss == "before":
+        return second() + part(*batch)
+    return part(*batch) + second() if setup.second_loss else part(*batch)
 
 
 def make_scheduler(optimizer):
@@ -176,6 +183,13 @@ LOOKS = {
 }
 
 
+MISTAKES = {
+    "torch's clip": "outside rt.backward",
+    "the original optimizer": "not what rt.prepare returned",
+    "a second weight": "one weight",
+}
+
+
 class Script:
     """One rank's loop. It uses only halfstep's public names, and knows nothing of windows."""
 
@@ -226,7 +240,7 @@ class Script:
 
     def pairs(self):
         """The rest of this epoch: each batch, with the second loader's batch or None."""
-        setup, rt = self.setup, self.rt
+        setup, rt, self.ran_out = self.setup, self.rt, False
         if setup.loader_prepared:
             self.enter_epoch(self.loader)
             batches = self.loader
@@ -238,7 +252,9 @@ class Script:
         if setup.second_loader in ("zipped", "longer"):
             self.enter_epoch(self.second_loader)
             seconds = self.second_loader
-        yield from zip(batches, seconds, strict=False)
+        for batch, second in zip(batches, seconds, strict=False):
+            yield batch, second and (*second, self.second_loader.is_filler)
+        self.ran_out = True
 
     def enter_epoch(self, loader):
         if self.sets_epoch:
@@ -257,6 +273,8 @@ class Script:
 
     def finish_epoch(self, counts):
         assert self.draw() is None, "The epoch has a batch too many."
+        if self.setup.scheduled == "epoch":
+            self.scheduler.step()
         self.leave_epoch(counts)
 
     def leave_epoch(self, counts=False):
@@ -267,7 +285,7 @@ class Script:
     def train_on_batch(self, micro_batches):
         """Return what `rt.sync_gradients` said, each time that the loop asked."""
         batch, second_batch = self.draw()
-        self.synced = []
+        self.synced, self.second_batch = [], second_batch
         body = self.manual_body if self.manual else self.counted_body
         for piece, micro in zip(slices_of(batch, self.setup.slices), micro_batches, strict=True):
             body(piece, second_batch, micro)
@@ -277,6 +295,8 @@ class Script:
         share = micro.share(self.rt.rank)
         weight = self.weight_of(share)
         self.zero_grad(first=True)
+        if micro.fails_first:
+            self.fail_in_a_backward(self.loss(batch, second_batch, share, share.uses_branch))
         self.rt.backward(self.loss(batch, second_batch, share, share.uses_branch), weight)
         for _ in range(1, micro.backwards):
             loss = self.loss(batch, second_batch, share, uses_branch=False)
@@ -306,7 +326,7 @@ class Script:
         if clips:
             self.rt.clip_grad_norm_(self.model.parameters(), self.setup.max_norm)
         self.optimizer.step()
-        if self.scheduler:
+        if self.setup.scheduled == "step":
             self.scheduler.step()
         self.zero_grad(first=False)
         self.just_stepped = True
@@ -338,10 +358,27 @@ class Script:
             outputs = [self.model(x * 1 if self.setup.transformed else x) for x, _ in self.loader]
         assert len(outputs) == len(self.loader), "The measure missed some batches."
 
-    def cycle_warns(self):
-        with warnings.catch_warnings(record=True) as heard:
-            next(itertools.cycle(self.loader))
-        return any("itertools.cycle" in str(warning.message) for warning in heard)
+    def fail_in_a_backward(self, loss):
+        hook = self.model.head.weight.register_post_accumulate_grad_hook(out_of_memory)
+        with hook, contextlib.suppress(torch.OutOfMemoryError):
+            self.rt.backward(loss)
+
+    def make_a_mistake(self, mistake):
+        loss = self.loss(*self.draw(), Share(), uses_branch=False)
+        self.zero_grad(first=True)
+        self.rt.backward(loss, weight=3, retain_graph=True)
+        if mistake == "a second weight":
+            self.rt.backward(loss, weight=4)
+        elif mistake == "the original optimizer":
+            self.optimizer.optimizer.step()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+        self.rt.close_window()
+
+    def has_run_out(self):
+        return self.ran_out
+
+    def second_is_filler(self):
+        return self.second_batch is not None and self.second_batch[2]
 
     def close_window(self):
         self.rt.close_window()
@@ -371,19 +408,19 @@ class Script:
 
 
 class Rank:
-    """Runs calls on a script, and returns each result with the warnings that it drew."""
+    """Runs calls on a script, and returns each result with the text of halfstep's error."""
 
     def __init__(self, shard=False):
         self.shard = shard
 
     def call(self, name, *args):
-        with warnings.catch_warnings(record=True) as heard:
-            warnings.simplefilter("always")
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
             warnings.filterwarnings("ignore", r".*lr_scheduler\.step\(\)")
-            # The garbage of other tests may be collected here.
-            warnings.simplefilter("ignore", ResourceWarning)
-            if name == "start":
-                self.script, result = Script(*args, self.shard), None
-            else:
-                result = getattr(self.script, name)(*args)
-        return result, [str(warning.message) for warning in heard]
+            try:
+                if name == "start":
+                    self.script = Script(*args, self.shard)
+                    return None, None
+                return getattr(self.script, name)(*args), None
+            except (halfstep.HalfstepError, ValueError) as error:
+                return None, str(error)

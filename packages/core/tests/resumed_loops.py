@@ -3,7 +3,7 @@
 import itertools
 
 import torch
-from loader_helpers import CountsEpochs, LazySampler
+from loader_helpers import CountsEpochs, LazySampler, ShufflesInPlace
 from loops import weights
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
@@ -22,6 +22,7 @@ LOADERS = {
     "generator": lambda size: DataLoader(rows(size), shuffle=True, generator=torch.Generator()),
     "lazy": lambda size: DataLoader(rows(size), sampler=LazySampler(size)),
     "counting": lambda size: DataLoader(rows(size), sampler=CountsEpochs(size)),
+    "in place": lambda size: DataLoader(rows(size), sampler=ShufflesInPlace(size)),
     "set_epoch": lambda size: DataLoader(rows(size), sampler=DistributedSampler(rows(size), 1, 0)),
     "persistent": lambda size: DataLoader(
         rows(size), shuffle=True, num_workers=1, persistent_workers=True
@@ -165,6 +166,36 @@ def passing_over(job):
             if not job.loader.is_last:
                 job.train(x)
             job.save()
+
+
+def one_ahead(job):
+    for _ in job.epochs():
+        pairs = zip(job.loader, job.second, strict=False)
+        for (x, y), _ in itertools.pairwise(itertools.chain(pairs, [None])):
+            job.train(x, y)
+            if job.loader.epoch == job.second.epoch and not job.loader.is_last:
+                job.save()
+
+
+def listed_each_epoch(job):
+    for _ in job.epochs():
+        for x in (kept := list(job.loader)):
+            job.train(x)
+            if x is not kept[-1]:  # The loader's epoch is over, so the code below would not run.
+                job.save()
+
+
+def saving_first(job):
+    for _ in job.epochs():
+        for x, y in zip(job.loader, job.second, strict=False):
+            job.save()
+            job.train(x, y)
+
+
+def statistics_first(job):
+    with torch.no_grad():
+        assert sum(x.sum() for x in job.loader) == 3
+    plain(job)
 
 
 def as_many_as_it_has(job):

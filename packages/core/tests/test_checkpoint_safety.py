@@ -252,7 +252,7 @@ def test_what_is_not_prepared_is_reported(tmp_path, job, caplog):
 def test_a_save_at_an_odd_place_in_the_loop_is_reported_at_the_load(tmp_path, caplog):
     job = Training(accumulate=1)
     batch = next(batches := iter(job.loader))
-    saved = {"will be left out": job.rt.save(tmp_path)}
+    saved = {}
     job.backward(*batch)
     saved["optimizer.step() is still to be called"] = job.rt.save(tmp_path)
     job.optimizer.step()

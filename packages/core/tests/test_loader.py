@@ -13,6 +13,7 @@ from loader_helpers import (
     Host,
     LazySampler,
     Stream,
+    flagged,
     listed,
     noise,
     prepared,
@@ -62,15 +63,14 @@ def test_two_zipped_loaders_and_dropout_interleave_as_plain_ones_do():
 @pytest.mark.parametrize("kind", IN_PROCESS)
 def test_only_the_last_batch_is_flagged(kind):
     loader = prepared(IN_PROCESS[kind]())
-    count = len(listed(loader))
-    assert loader._listener.flags == [(False, False)] * (count - 1) + [(True, False)]
-    assert loader._listener.endings == [True]
+    _, flags = flagged(loader)
+    assert flags == [(False, False)] * (len(flags) - 1) + [(True, False)]
     assert loader.epoch == 1
 
 
 def test_an_empty_loader_ends_its_pass():
     loader = prepared(DataLoader([], 2))
-    assert (list(loader), loader._listener.endings) == ([], [True])
+    assert (list(loader), loader.epoch) == ([], 1)
 
 
 def test_a_peek_is_not_an_epoch_but_a_broken_off_pass_is():
@@ -78,7 +78,6 @@ def test_a_peek_is_not_an_epoch_but_a_broken_off_pass_is():
     next(iter(loader))
     assert [loader.epoch for _ in itertools.islice(loader, 2)] == [0, 0]
     assert [loader.epoch for _ in itertools.islice(loader, 2)] == [1, 1]
-    assert loader._listener.endings == [False] * 3
 
 
 def test_an_endless_random_stream_gives_new_numbers_in_every_pass():

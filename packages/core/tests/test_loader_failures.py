@@ -10,6 +10,8 @@ from loops import assert_same_update, batches, micro_step, mlp, plain_updates
 from loops import prepared as prepared_job
 from torch.utils.data import DataLoader, IterableDataset
 
+from halfstep import HalfstepError
+
 
 class CorruptGenerator(CorruptStream):
     def __iter__(self):
@@ -57,8 +59,9 @@ def test_a_samplers_error_ends_the_pass_and_not_in_silence():
     drawn = iter(prepared(DataLoader(range(9), sampler=sampler)))
     with pytest.raises(ZeroDivisionError):
         list(drawn)
-    with pytest.warns(UserWarning, match="ends early"):
-        assert list(drawn) == []
+    with pytest.raises(HalfstepError, match="end early"):
+        next(drawn)
+    assert list(drawn) == []
 
 
 class Crashes(Corrupt):

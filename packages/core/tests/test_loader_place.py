@@ -7,6 +7,8 @@ import resumed_loops as loops
 import torch
 from resumed_loops import Program, check_program
 
+import halfstep
+
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
@@ -21,6 +23,10 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
         loops.look_inside_and_keep_the_iterator,
         loops.measure_after_each_epoch,
         loops.passing_over,
+        loops.one_ahead,
+        loops.listed_each_epoch,
+        loops.saving_first,
+        loops.statistics_first,
         loops.as_many_as_it_has,
     ],
 )
@@ -28,8 +34,7 @@ def test_a_program_goes_on_from_each_of_its_checkpoints(run, tmp_path):
     check_program(run, tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:A second loader ran out")
-@pytest.mark.parametrize("sizes", [(3, 3), (3, 5), (4, 2)])
+@pytest.mark.parametrize("sizes", [(3, 3), (3, 5), (4, 2), (5, 3)])
 @pytest.mark.parametrize("run", [loops.zipped, loops.zip_in_a_variable])
 def test_zipped_loaders_end_their_epochs_together(run, sizes, tmp_path):
     assert check_program(run, tmp_path, sizes=sizes).second.epoch == loops.EPOCHS
@@ -40,7 +45,7 @@ def test_a_second_loader_goes_on_or_starts_anew_as_it_would_have(run, tmp_path):
     check_program(run, tmp_path, sizes=(3, 5))
 
 
-@pytest.mark.parametrize("kind", ["generator", "lazy", "counting", "set_epoch"])
+@pytest.mark.parametrize("kind", ["generator", "lazy", "counting", "set_epoch", "in place"])
 @pytest.mark.parametrize("run", [loops.look_first, loops.measure_inside, loops.zipped])
 def test_the_samplers_own_state_keeps_its_place_too(run, kind, tmp_path):
     check_program(run, tmp_path, slice(4, 8), kind=kind, sizes=(3, 5))
@@ -81,39 +86,79 @@ def test_a_break_after_a_validation_leaves_the_epoch_to_go_on(tmp_path):
     assert (len(rest), len(set(job.seen))) == (3, 5)
 
 
-@pytest.mark.parametrize("steps", [2, 5, 7])
-def test_itertools_cycle_draws_a_warning(steps, tmp_path):
+@pytest.mark.parametrize("steps", [2, 4, 7])
+def test_a_resumed_pass_cannot_be_kept_and_repeated(steps, tmp_path):
     job = resumed_after(steps, tmp_path)
-    with pytest.warns(UserWarning, match="itertools.cycle"):
-        next(itertools.cycle(job.loader), None)
+    with pytest.raises(halfstep.HalfstepError, match=r"itertools\.cycle"):
+        for x in itertools.islice(itertools.cycle(each for each in job.loader), 9):
+            job.train(x)
+    assert len(job.seen) == -steps % 5
 
 
-def test_a_measure_that_gets_only_the_rest_of_the_epoch_says_so_and_leaves_it(tmp_path):
+def test_a_save_in_the_middle_of_kept_batches_is_refused_before_it_writes(tmp_path):
+    job = Program(0)
+    for step, x in enumerate(itertools.islice(itertools.cycle(job.loader), 6)):
+        job.train(x)
+        if step in (3, 4):
+            with pytest.raises(halfstep.CheckpointError, match=r"itertools\.cycle"):
+                job.rt.save(tmp_path / "refused")
+        else:
+            job.rt.save(tmp_path / "written")
+    assert [each.name for each in tmp_path.iterdir()] == ["written"]
+
+
+@pytest.mark.parametrize(("order", "transform"), [([2, 0, 1], False), ([0, 1, 2], True)])
+def test_a_save_that_cannot_tell_what_is_left_of_a_list_is_refused(order, transform, tmp_path):
+    job = Program(0)
+    job.rt.accumulate, kept = 1, list(job.loader)
+    for at in order:
+        job.train(kept[at] * 1 if transform else kept[at])
+        if at == order[1]:
+            with pytest.raises(halfstep.CheckpointError, match="The loop"):
+                job.rt.save(tmp_path)
+    assert job.rt.save(tmp_path).exists()
+
+
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_a_measure_that_got_only_the_rest_of_the_epoch_is_refused_and_leaves_it(
+    evaluates, tmp_path
+):
     job = resumed_after(3, tmp_path)
-    with pytest.warns(UserWarning, match="will come again"):
+    with pytest.raises(halfstep.HalfstepError, match="did not train on it"):
         for x in job.loader:
-            torch.no_grad()(job.model)(x)
+            torch.no_grad()(job.model if evaluates else torch.sum)(x)
     assert job.optimizer.updates == 1
     assert len([job.train(x) for x in job.loader]) == 2
 
 
-def test_a_rest_that_goes_by_without_training_draws_a_warning(tmp_path):
-    job = resumed_after(2, tmp_path)
-    with pytest.warns(UserWarning, match="is over"):
-        assert len(list(job.loader)) == 3
-    assert job.loader.epoch == 1
+def test_a_batch_that_a_break_left_untrained_comes_again(tmp_path):
+    job = Program(0, sizes=(5, 1))
+    for x in job.loader:
+        if len(job.seen) == 2:
+            break
+        job.train(x)
+    job.rt.load(job.rt.save(tmp_path))
+    assert len([job.train(x) for x in job.loader]) == 3
+    assert len(set(job.seen)) == 5
+
+
+@pytest.mark.parametrize("looks", [False, True])
+def test_the_epoch_after_a_last_batch_does_not_depend_on_a_look_or_a_read(looks, tmp_path):
+    whole = Program(0)
+    whole.folder = tmp_path
+    loops.look_first(whole)
+    job = Program(7)
+    job.rt.load(whole.saved[2][0])
+    if looks:
+        next(iter(job.loader))
+    for x in job.loader:
+        job.train(x)
+    assert (job.loader.epoch, job.optimizer.updates) == (1, 2)
 
 
 def test_a_look_at_an_epoch_with_nothing_left_says_why_it_fails(tmp_path):
     with pytest.raises(StopIteration, match=r"before rt\.load"):
         next(iter(resumed_after(5, tmp_path).loader))
-
-
-def test_batches_that_were_drawn_ahead_are_reported_as_left_out(tmp_path, caplog):
-    job = Program(0)
-    job.train(list(job.loader)[1])
-    job.rt.load(job.rt.save(tmp_path))
-    assert "drawn ahead or kept" in caplog.text
 
 
 def test_a_pass_that_is_drawn_ahead_to_its_end_is_an_epoch():

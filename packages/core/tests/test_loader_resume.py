@@ -21,7 +21,10 @@ from loader_helpers import (
     snapshot,
     train,
 )
+from torch import tensor
 from torch.utils.data import DataLoader
+
+from halfstep import CheckpointError, HalfstepError
 
 
 @pytest.mark.parametrize("kind", IN_PROCESS)
@@ -107,11 +110,44 @@ def test_skipped_batches_are_not_loaded():
     assert loader.dataset.reads == 3
 
 
-def test_another_batch_size_goes_on_from_the_same_sample_and_says_so():
-    state, loader = after_three_batches(DataLoader(range(9), 2)), prepared(DataLoader(range(9), 3))
-    assert "batch size changed" in loader.check_state(state)[0]
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.integers(1, 7), st.integers(1, 3)), min_size=1, max_size=3))
+def test_other_batch_sizes_go_on_from_the_same_sample(legs):
+    seed_all(0)
+    order, seen, state = (
+        listed(DataLoader(range(70), None, shuffle=True, collate_fn=tensor)),
+        [],
+        None,
+    )
+    seed_all(0)
+    for size, count in [*legs, (4, None)]:
+        loader = prepared(DataLoader(range(70), size, shuffle=True))
+        if state:
+            loader.load_state_dict(state)
+        batches = iter(loader)
+        seen += itertools.chain(*listed(itertools.islice(batches, count)))
+        state = loader.state_dict()
+    assert seen == order
+
+
+def test_a_stream_goes_on_with_another_batch_size_only_from_a_whole_batch():
+    state = after_three_batches(DataLoader(Stream(9), 2))
+    loader = prepared(DataLoader(Stream(9), 3))
     loader.load_state_dict(state)
-    assert listed(loader) == [[6, 7, 8]]
+    assert [len(batch) for batch in loader] == [3]
+    with pytest.raises(ValueError, match="batch_size was 2 and is 4"):
+        prepared(DataLoader(Stream(9), 4)).load_state_dict(state)
+    with pytest.raises(ValueError, match="workers was 0 and is 2"):
+        prepared(DataLoader(Stream(9), 2, num_workers=2)).load_state_dict(state)
+
+
+def test_a_place_among_batches_that_come_in_any_order_is_not_saved():
+    loader = prepared(DataLoader(range(9), 2, num_workers=1, in_order=False))
+    for _ in loader:
+        if not loader.is_last:
+            with pytest.raises(CheckpointError, match="in_order"):
+                loader.state_dict()
+    assert loader.state_dict()["epoch"] == 1
 
 
 def test_a_state_that_cannot_fit_is_refused_and_changes_nothing():
@@ -128,7 +164,7 @@ def test_a_damaged_state_is_refused():
     state, loader = after_three_batches(DataLoader(range(9), 2)), prepared(DataLoader(range(9), 2))
     before = torch.get_rng_state()
     garbage = [[torch.zeros(3, dtype=torch.uint8)] * 3]
-    optional = {"counters", "early_looks", "looks_between_epochs"}
+    optional = {"counters", "orders", "offset", "early_looks", "looks_between_epochs"}
     optional |= {"drawn", "start_state", "with_gradients"}
     damaged = [{key: state[key] for key in state if key != lost} for lost in set(state) - optional]
     damaged += [
@@ -142,7 +178,7 @@ def test_a_damaged_state_is_refused():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_an_order_that_cannot_be_replayed_is_reported():
+def test_an_order_that_cannot_be_replayed_is_refused():
     counter = itertools.count()
 
     class Rotating:
@@ -152,5 +188,7 @@ def test_an_order_that_cannot_be_replayed_is_reported():
 
     loader = prepared(DataLoader(range(9), 2, sampler=Rotating()))
     loader.load_state_dict(after_three_batches(DataLoader(range(9), 2, sampler=Rotating())))
-    with pytest.warns(UserWarning, match="does not replay"):
-        list(loader)
+    with pytest.raises(HalfstepError, match="set_epoch"):
+        next(iter(loader))
+    loader.set_epoch(loader.epoch + 1)
+    assert len(list(loader)) == 5

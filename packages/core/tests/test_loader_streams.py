@@ -8,6 +8,8 @@ import torch
 from loader_helpers import check_resume, listed, prepared
 from torch.utils.data import DataLoader, IterableDataset
 
+from halfstep import HalfstepError
+
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
@@ -97,12 +99,12 @@ def test_a_loaded_state_does_not_shorten_the_epochs_after_it():
     check_resume(lambda: DataLoader(KeepsItsStart(), 2), points=[0, 2], epochs=2)
 
 
-def test_a_stream_that_its_state_leaves_empty_draws_a_warning():
+def test_a_stream_that_its_state_leaves_empty_is_refused():
     first, second = (prepared(DataLoader(KeepsItsStart(), 2)) for _ in range(2))
     list(first)
     second.load_state_dict(first.state_dict())
-    with pytest.warns(UserWarning, match="yields nothing"):
-        assert listed(second) == []
+    with pytest.raises(HalfstepError, match="yields nothing"):
+        listed(second)
 
 
 class Unrepeatable(Buffered):
@@ -110,10 +112,37 @@ class Unrepeatable(Buffered):
         return (torch.tensor([index, random.SystemRandom().random()]) for index in self.source())
 
 
-def test_a_stream_that_never_repeats_goes_on_from_its_own_state_with_a_warning():
+def test_a_stream_that_never_repeats_goes_on_from_its_own_state():
     first, second = (prepared(DataLoader(Unrepeatable(5), None)) for _ in range(2))
     drawn = iter(first)
     list(itertools.islice(drawn, 2))
     second.load_state_dict(first.state_dict())
-    with pytest.warns(UserWarning, match="does not replay"):
-        assert [index for index, _ in listed(second)] == [2, 3, 4]
+    assert [index for index, _ in listed(second)] == [2, 3, 4]
+
+
+class GoesOn(IterableDataset):
+    def __init__(self, noisy):
+        self.source, self.noisy = itertools.count(), noisy
+
+    def __iter__(self):
+        return (index + (self.noisy and random.random()) for index in self.source)
+
+
+@pytest.mark.parametrize(("noisy", "asks", "count"), [(1, 0, 3), (1, 0, 1), (0, 1, 3)])
+def test_a_break_loses_nothing_of_a_stream_that_goes_on(noisy, asks, count):
+    loader, seen = prepared(DataLoader(GoesOn(noisy))), []
+    for _ in range(3):
+        for batch in itertools.islice(loader, count):
+            seen.append(int(batch))
+            assert not (asks and loader.is_last)
+    assert seen == list(range(3 * count))
+
+
+def test_a_stream_may_fill_one_buffer_again_and_again():
+    class Refills(IterableDataset):
+        def __iter__(self):
+            buffer = torch.zeros(1)
+            return ({"x": buffer.fill_(index)} for index in range(3))
+
+    loader = prepared(DataLoader(Refills(), None))
+    assert [(loader.is_last, int(batch["x"])) for batch in loader] == [(0, 0), (0, 1), (1, 2)]

@@ -1,4 +1,4 @@
-"""How a loop draws its batches, and the habits that it may bring from elsewhere."""
+"""Which batch a loss belongs to, and when an epoch closes the window."""
 
 import copy
 
@@ -16,7 +16,7 @@ from loops import (
     sgd,
 )
 from torch import nn
-from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
+from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader
 
 import halfstep
@@ -30,25 +30,49 @@ def test_the_updates_are_plain_pytorchs_and_nothing_warns(name, transform):
 
 
 @pytest.mark.parametrize("name", AHEAD)
-def test_transformed_batches_that_were_drawn_ahead_draw_a_warning(name):
-    with pytest.warns(UserWarning, match="cannot tell which batch"):
-        AHEAD[name](Loop(transform=True, accumulate=3))
+@pytest.mark.parametrize(("rounds", "accumulate"), [(5, 3), (6, 2), (5, 2), (4, 3)])
+def test_transformed_batches_that_were_drawn_ahead_train_right_or_are_refused(
+    name, rounds, accumulate
+):
+    loop = Loop(transform=True, rounds=rounds, accumulate=accumulate)
+    try:
+        AHEAD[name](loop)
+    except halfstep.HalfstepError as error:
+        assert "cannot tell which batch" in str(error)
+        loop.rounds = loop.rounds[: loop.optimizer.updates * accumulate]
+    if loop.rounds:
+        loop.check(loop.rounds, epochs=1)
 
 
-def test_a_window_that_closed_too_early_is_reported_and_the_next_epoch_is_right():
-    loop = Loop(transform=False, rounds=1, accumulate=3)
-    with pytest.warns(UserWarning, match="closed a window early"):
+@pytest.mark.parametrize("rounds", [1, 3])
+def test_the_last_batch_may_be_the_first_that_is_cut_in_pieces(rounds):
+    loop = Loop(transform=False, rounds=rounds, accumulate=4)
+    for inputs, targets in loop.loader:
+        pieces = 1 + loop.loader.is_last
+        for piece in zip(inputs.chunk(pieces), targets.chunk(pieces), strict=True):
+            loop.train(piece)
+    assert loop.optimizer.updates == 1
+    loop.check(loop.rounds, epochs=1)
+
+
+def test_a_loop_that_always_leaves_the_last_rows_out_closes_on_the_last_batch():
+    loop, closes = Loop(transform=False, rounds=3), []
+    for batch in loop.loader:
+        loop.train([tensor[:-1] for tensor in batch])
+        closes.append(loop.rt.sync_gradients)
+    assert closes == [False, True, True]
+
+
+def test_a_second_step_on_a_batch_that_has_closed_the_epoch_is_refused():
+    loop = Loop(transform=True, rounds=1, accumulate=3)
+    with pytest.raises(halfstep.HalfstepError, match="close_window=False"):
         slices(loop)
-    before = loop.optimizer.updates
-    slices(loop)
-    assert loop.optimizer.updates - before == 1
 
 
-def test_the_last_batch_of_a_shuffled_cache_closes_nothing_and_says_so():
+def test_the_last_batch_of_a_shuffled_list_closes_nothing():
     loop = Loop(transform=False, rounds=4)
-    with pytest.warns(UserWarning, match="shuffles them"):
-        for batch in list(loop.loader)[::-1]:
-            loop.train(batch)
+    for batch in list(loop.loader)[::-1]:
+        loop.train(batch)
     loop.check(loop.rounds[::-1], epochs=1)
 
 
@@ -99,19 +123,28 @@ def test_a_loop_without_a_prepared_training_loader_ignores_the_validation_loader
     loop.check(loop.rounds, epochs=1)
 
 
-def test_two_training_loaders_in_an_unclear_order_draw_a_warning():
-    loop = Loop(transform=False)
-    with pytest.warns(UserWarning, match="Prepare the main loader first"):
-        for replayed, batch in zip(loop.endless, loop.loader, strict=False):
-            loop.train(batch, loop.model(replayed[0]).sum())
+def test_of_two_loaders_it_follows_the_one_that_is_drawn_from_first():
+    loop = Loop(transform=False, rounds=3, accumulate=9)
+    for replayed, batch in zip(loop.second, loop.loader, strict=False):
+        loop.train(batch, 0 * loop.model(replayed[0]).sum())
+    loop.check(loop.rounds, epochs=1)
 
 
-def test_a_whole_inner_pass_closes_nothing_and_says_so():
+@pytest.mark.parametrize("transform", [False, True])
+def test_a_kept_look_at_other_data_does_not_take_the_training_loaders_place(transform):
+    loop = Loop(transform=transform)
+    next(kept := iter(loop.second))
+    for batch in loop.loader:
+        loop.train(batch)
+    loop.check(loop.rounds, epochs=1)
+    kept.close()
+
+
+def test_a_whole_inner_pass_closes_nothing():
     loop = Loop(transform=False, accumulate=9)
     loop.train(next(outer := iter(loop.loader)))
-    with pytest.warns(UserWarning, match="second loader"):
-        for batch in loop.second:
-            loop.train(batch)
+    for batch in loop.second:
+        loop.train(batch)
     assert loop.optimizer.updates == 0
     outer.close()
 
@@ -143,10 +176,36 @@ def torchs_clip(rt, parameters):
 
 def test_no_update_escapes_its_clip():
     assert clipped_epoch(1, our_clip) == clipped_epoch(1, torchs_clip) == 2
-    with pytest.warns(UserWarning, match="sync_gradients was never True"):
-        assert clipped_epoch(5, our_clip) == 2
-    with pytest.warns(UserWarning, match="stays open"):
-        assert clipped_epoch(5, torchs_clip) == 1
+    assert clipped_epoch(5, our_clip) == 2
+    assert clipped_epoch(5, torchs_clip) == 1
+
+
+def test_a_window_whose_edit_cannot_be_repeated_is_not_closed_without_it():
+    rt, model, optimizer = prepared(mlp(), accumulate=2)
+    for batch in batches(4, 4, 4):
+        rt.backward(loss_of(model, batch))
+        if rt.sync_gradients:
+            torchs_clip(rt, list(model.parameters()))
+        optimizer.step()
+        optimizer.zero_grad()
+    with pytest.raises(halfstep.HalfstepError, match="cannot repeat"):
+        rt.close_window()
+    assert optimizer.updates == 1
+
+
+@pytest.mark.parametrize("when", ["sync_gradients", "every batch", "epoch"])
+def test_a_window_that_the_loader_closes_gets_the_tick_that_the_others_get(when):
+    loop = Loop(transform=False, rounds=4)
+    scheduler = loop.rt.prepare(StepLR(loop.optimizer, 1))
+    for _ in range(2):
+        for batch in loop.loader:
+            if not loop.loader.is_last:
+                loop.train(batch)
+                if when == "every batch" or (when == "sync_gradients" and loop.rt.sync_gradients):
+                    scheduler.step()
+        if when == "epoch":
+            scheduler.step()
+    assert (loop.optimizer.updates, scheduler.last_epoch) == (4, 2 if when == "epoch" else 4)
 
 
 def test_a_clip_outlasts_a_resume(tmp_path):
@@ -162,61 +221,8 @@ def test_a_clip_outlasts_a_resume(tmp_path):
     assert_same_update(start, model, plain_updates(start, [data], max_norm=0.05))
 
 
-@pytest.mark.parametrize(("count", "with_loader"), [(2, True), (4, True), (4, False)])
-def test_a_count_of_the_users_own_draws_a_warning(count, with_loader):
-    rt, model, optimizer = prepared(mlp(), accumulate=count)
-    data = batches(*[4] * 8)
-    with pytest.warns(UserWarning, match="accumulate='manual'"):
-        for index, batch in enumerate(rt.prepare(DataLoader(data, None)) if with_loader else data):
-            rt.backward(loss_of(model, batch))
-            if index % count == count - 1:
-                optimizer.step()
-                optimizer.zero_grad()
-
-
-def test_no_prepared_optimizer_draws_a_warning_only_where_it_matters():
-    for precision in ("bf16", "fp16"):
-        rt = halfstep.Runtime("cpu-bf16", precision=precision)
-        loss = loss_of(rt.prepare(mlp()), batches(4)[0])
-        if precision == "bf16":
-            rt.backward(loss)
-    with pytest.warns(UserWarning, match="No optimizer has been prepared"):
-        rt.backward(loss)
-
-
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("loose", [False, True])
-def test_one_of_two_optimizers_that_was_not_prepared_draws_a_warning(loose, fused):
-    rt, model, optimizer = prepared(mlp(), "fp16", lambda m: sgd(m if loose else m[0]))
-    gain = nn.Parameter(torch.ones(3))
-    other = torch.optim.SGD([gain] if loose else model[2].parameters(), 1e-6, fused=fused)
-    for index, batch in enumerate(batches(*[4] * 4)):
-        loss = loss_of(lambda x: model(x) * gain, batch)
-        if index < 3:  # Parameters that merely get gradients are no fault.
-            rt.backward(loss)
-        if index == 2:
-            other.step()
-        if index < 3:
-            optimizer.step()
-            model.zero_grad()
-    with pytest.warns(UserWarning, match="no prepared optimizer has it"):
-        rt.backward(loss)
-
-
-@pytest.mark.parametrize("before_prepare", [False, True])
-@pytest.mark.parametrize("make", [lambda o: CosineAnnealingLR(o, 9), lambda o: StepLR(o, 4)])
-def test_an_unprepared_scheduler_draws_a_warning(make, before_prepare):
-    rt, model, optimizer = prepared(mlp(), accumulate=4)
-    scheduler = make(optimizer.optimizer if before_prepare else optimizer)
-    with pytest.warns(UserWarning) as heard:
-        for batch in batches(*[4] * 8):
-            micro_step(rt, model, optimizer, batch)
-            scheduler.step()
-    assert any("prepared scheduler" in str(warning.message) for warning in heard)
-
-
 @pytest.mark.parametrize("when", ["epoch", "sync_gradients", "by hand"])
-def test_rates_that_move_at_the_right_times_draw_none(when):
+def test_rates_that_move_at_the_right_times_need_no_prepared_scheduler(when):
     loop = Loop(transform=False, rounds=4)
     scheduler = None if when == "by hand" else StepLR(loop.optimizer, 1, 0.5)
     for _ in range(2):
@@ -249,29 +255,10 @@ def test_a_batch_of_the_users_own_class_arrives_as_it_is():
     assert [batch.name for batch in halfstep.Runtime("cpu-bf16").prepare(loader)] == ["kept"]
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_gradients_left_from_the_last_update_draw_a_warning(fused):
-    rt, model, optimizer = prepared(mlp(), "fp16", lambda m: sgd(m, fused=fused))
-    with pytest.warns(UserWarning, match="left from the last update"):
-        for batch in batches(4, 4):
-            rt.backward(loss_of(model, batch))
-            optimizer.step()
-
-
-def test_a_shorter_second_loader_leaves_the_window_open_and_says_so():
-    loop = Loop(transform=False)
-    with pytest.warns(UserWarning, match="ran out before"):
+@pytest.mark.parametrize("transform", [False, True])
+def test_a_shorter_second_loader_ends_the_epoch_and_its_window(transform):
+    loop = Loop(transform=transform)
+    for _ in range(2):
         for batch, _ in zip(loop.loader, loop.second, strict=False):
             loop.train(batch)
-    loop.rt.close_window()
-    loop.check(loop.rounds[:3], epochs=1)
-
-
-@pytest.mark.parametrize("original", [True, False])
-def test_an_optimizer_that_would_escape_max_grad_norm_draws_a_warning(original):
-    rt, model = halfstep.Runtime("cpu-bf16", max_grad_norm=1), mlp()
-    optimizer = sgd(model)
-    rt.prepare(model, optimizer if original else None)
-    with pytest.warns(UserWarning, match="unclipped"):
-        for batch in batches(4, 4, 4):
-            micro_step(rt, model, optimizer, batch)
+    loop.check(loop.rounds[:3], epochs=2)

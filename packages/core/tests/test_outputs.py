@@ -346,5 +346,5 @@ def test_a_loss_built_from_it_finds_its_batch(use, frozen):
     for number, logits in enumerate([first, second]):
         assert waits(logits)
         loss = head(logits).sum() if frozen else use(logits).sum()
-        origin = rt._job.loop.batches.behind([loss])
+        (origin,) = rt._job.loop.origins.behind([loss]).values()
         assert [batch.number for batch in origin.batches] == [number]

@@ -222,14 +222,6 @@ def test_a_plain_backward_is_an_error_where_it_would_be_wrong(options):
     assert torch.equal(weights(model), weights(mlp()))
 
 
-def test_torchs_own_clip_on_scaled_gradients_draws_a_warning():
-    rt, model, optimizer = prepared(mlp(), "fp16")
-    rt.backward(loss_of(model, batches(4)[0]))
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    with pytest.warns(UserWarning, match=r"rt\.clip_grad_norm_"):
-        optimizer.step()
-
-
 def test_the_prepared_models_zero_grad_respects_the_window_and_the_originals_is_caught():
     start, data = mlp(), batches(4, 4)
     rt, model, optimizer = prepared(start, accumulate=2)
@@ -303,21 +295,6 @@ def test_a_wrong_argument_is_refused_by_name(options):
         halfstep.Runtime("cpu-bf16", **options)
 
 
-def test_stepping_the_original_optimizer_draws_a_warning():
-    rt, model, optimizer = prepared(mlp(), "fp16")
-    with pytest.warns(UserWarning, match="the original sees"):
-        for batch in batches(4, 4):
-            micro_step(rt, model, optimizer.optimizer, batch)
-
-
-def test_a_loop_that_waits_for_sync_gradients_before_it_steps_draws_a_warning():
-    rt, model, _ = prepared(mlp(), accumulate=2)
-    with pytest.warns(UserWarning, match="after every micro-batch"):
-        for batch in batches(*[4] * 5):
-            rt.backward(loss_of(model, batch))
-            assert not rt.sync_gradients
-
-
 def test_the_loop_can_go_on_after_the_optimizer_raises():
     start, data = mlp(), batches(4, 4)
     rt, model, optimizer = prepared(start, "fp16")
@@ -374,7 +351,7 @@ def test_a_plain_backward_ahead_of_ours_is_caught_too():
     optimizer.zero_grad()
     micro_step(rt, model, optimizer, batch)
     loss_of(model, batch).backward()
-    with pytest.warns(UserWarning, match=r"outside rt\.backward"):
+    with pytest.raises(halfstep.HalfstepError, match=r"outside rt\.backward"):
         micro_step(rt, model, optimizer, batch)
 
 

@@ -107,7 +107,7 @@ def test_a_model_that_only_an_unprepared_optimizer_trains_is_upcast_before_its_f
     rt, start = halfstep.Runtime("cpu-bf16"), mlp().to(BF16).float()
     model, data = rt.prepare(copy.deepcopy(start).to(BF16)), batches(8)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    with pytest.warns(UserWarning, match="No optimizer"), pytest.warns(match="Upcast 4"):
+    with pytest.warns(match="Upcast 4"):
         rt.backward(loss_of(model, *data))
     optimizer.step()
     plain = plain_updates(start, [data], lambda m: torch.optim.SGD(m.parameters(), lr=1e-4))
@@ -153,10 +153,10 @@ def test_an_operation_that_refuses_mixed_dtypes_names_the_fix():
 
 
 @pytest.mark.parametrize("weights", ["fp32", "bf16"])
-def test_an_unprepared_optimizer_over_16_bit_weights_draws_a_warning(weights):
+def test_an_unprepared_optimizer_over_16_bit_weights_is_refused(weights):
     rt, first, second = halfstep.Runtime("cpu-bf16", weights=weights), mlp(), mlp(1).to(BF16)
     (first, second, prepared), other = rt.prepare(first, second, sgd(first)), sgd(second)
-    with pytest.warns(UserWarning, match="no prepared optimizer has it"):
+    with pytest.raises(halfstep.HalfstepError, match="weights of 16 bits"):
         for batch in batches(4, 4):
             rt.backward(loss_of(first, batch) + loss_of(second, batch))
             for optimizer in prepared, other:

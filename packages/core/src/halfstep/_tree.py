@@ -61,6 +61,15 @@ def with_new_containers(tree: Any) -> Any:
     return map_named(lambda _, leaf: leaf, tree, lambda *_: False)
 
 
+def renewed(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `function` inside plain lists, tuples and dicts. The user's own classes stay as is."""
+    if type(tree) in (list, tuple):
+        return type(tree)(renewed(function, each) for each in tree)
+    if type(tree) is dict:
+        return {key: renewed(function, each) for key, each in tree.items()}
+    return function(tree)
+
+
 def _children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     """By key, index or field name. None for a leaf."""
     if isinstance(tree, Mapping):

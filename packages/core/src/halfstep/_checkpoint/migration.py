@@ -27,7 +27,6 @@ def from_version_1(local: Mapping[str, Any], world_size: int) -> dict[str, Any]:
         "accumulate": accumulate,
         "first_accumulate": accumulate,
         "optimizers": [_optimizer(window) for window in old["windows"]],
-        "batch_drawn": any(window["batch_drawn"] for window in old["windows"]),
     }
     rest = {key: value for key, value in local.items() if key != "accumulation"}
     return rest | {"engine": engine, "loop": loop}
@@ -64,9 +63,8 @@ def _optimizer(old: Mapping[str, Any]) -> dict[str, Any]:
         "weight": old["pending_weights"][0] if old["pending_weights"] else None,
         "last_batch": old["last_batch"] and bool(old["pending_weights"]),
         "set_to_none": True,
-        "edits_gradients": False,
-        "lost_clip": old["owes_clip"],
+        "edits_gradients": old["owes_clip"],  # a clip that it did not record cannot be repeated
         "clips": [],
         "usual_clips": [],
-        "follows": {"loader": None, "repeats": False, "draws_ahead": False},
+        "follows": {"loader": None, "repeats": False},
     }

@@ -52,8 +52,9 @@ def _capture(
             {
                 "type": type(each.scheduler).__name__,
                 "state": _without_code(each.state_dict()),
-                "ticked_at": each._ticker.ticked_at,
-                "held_call": each._ticker.held_call,
+                "ticked_at": each._keeper.ticked_at,
+                "called_at": each._keeper.called_at,
+                "held_call": each._keeper.held_call,
             }
             for each in job.schedulers
         ],
@@ -186,7 +187,7 @@ class Restoration:
         for index, each, saved in self._pair("scheduler", job.schedulers, local["schedulers"]):
             if saved["type"] != (kind := type(each.scheduler).__name__):
                 raise ValueError(f"Scheduler {index} is {saved['type']} there and {kind} here.")
-            if (stepper := each._ticker.stepper) is not None:
+            if (stepper := each._keeper.stepper) is not None:
                 window = local["engine"]["windows"][job.loop.steppers.index(stepper)]
                 if window["updates"] == saved["ticked_at"] + 1:
                     self.notes.append(f"scheduler {index} has not yet stepped for the last update")
@@ -223,14 +224,17 @@ class Restoration:
         for each, saved in zip(job.optimizers, shared["optimizers"], strict=False):
             optimizers.restore(each, saved, undo)
         for scheduler, saved in zip(job.schedulers, local["schedulers"], strict=False):
-            ticker = scheduler._ticker
-            undo.by(vars(ticker).update, dict(vars(ticker)))
+            keeper = scheduler._keeper
+            undo.by(vars(keeper).update, dict(vars(keeper)))
             self._restore_object(scheduler, saved["state"], undo)
-            ticker.ticked_at, ticker.held_call = saved["ticked_at"], resolve(saved["held_call"])
+            keeper.ticked_at, keeper.held_call = saved["ticked_at"], resolve(saved["held_call"])
         self._restore_step(undo)
+        for scheduler, saved in zip(job.schedulers, local["schedulers"], strict=False):
+            if (keeper := scheduler._keeper).stepper is not None:
+                keeper.called_at = saved.get("called_at", keeper.stepper.steps)
         for loader, saved in zip(job.loaders, local["loaders"], strict=False):
             undo.by(vars(loader).update, dict(vars(loader)))  # a pass may be running
-            undo.by(loader.load_state_dict, loader.state_dict())
+            undo.by(loader.load_state_dict, loader._state())
             loader.load_state_dict(resolve(saved))
         extra = resolve(
             self.archive.local(0)["extra"] if local["extra"] is None else local["extra"]

@@ -6,34 +6,38 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from halfstep._data import shares
+from halfstep._data.dealer import Dealer, mark_last
 from halfstep._data.failures import Failure, attempts
 from halfstep._data.fingerprints import fingerprint_of
-from halfstep._data.generators import mix
+from halfstep._data.generators import Generators, States, mix
 from halfstep._data.parts import length_of
-from halfstep._data.passes import Dealt, Pass, Round, mark_last
-from halfstep._data.shares import ShareCheck, check_sizes
-from halfstep._data.workers import load_apart
+from halfstep._data.passes import Dealt, Round
+from halfstep._data.workers import load_apart, seed_globals
 from halfstep._errors import HalfstepError
 
 _MOST_ROUNDS_AHEAD = 64
 _SPARE_SAMPLES = 8
 
 
-class IndexedPass(Pass):
+class IndexDealer(Dealer):
     _borrowed: Any = None
     """Another rank's batch, if this one's share is empty."""
+    _loops_numbers: States | None = None
+    """The global generators' states, while a batch loads under a seed of its own."""
 
-    def deal(self) -> Dealt:
-        loader, sampler = self.parts.loader, self.parts.samplers[0]
-        if not self.split and self.parts.world_size > 1:
-            check_sizes(self.parts, self.exchange)
-            self.parts.agree_on_length(self.exchange)
+    def deal(self, after: Round) -> Dealt:
+        loader, sampler, several = self.parts.loader, self.parts.samplers[0], self._several
+        if several and not (self.split or self.parts.split):
+            shares.require_same_size(self.parts, self.exchange)
         with self.randomness.active():
             indices = iter(sampler)
             self.workers.draw_seed()
             if loader.num_workers:
                 indices = iter(sampler)  # As torch does, and a sampler may draw each time.
-        dealt = mark_last(self._index_rounds(indices))
+        dealt = mark_last(self._index_rounds(indices, after.position))
+        if after.position:  # The sampler must have had its turn, even if the loop draws nothing.
+            dealt = itertools.chain(list(itertools.islice(dealt, 1)), dealt)
         ordered: collections.deque[tuple[Round, Any]] = collections.deque()
         base = self._worker_seed()
 
@@ -41,16 +45,28 @@ class IndexedPass(Pass):
             for round_, mine in dealt:
                 round_.samples = length_of(mine)
                 ordered.append((round_, mine))
-                place = round_.position - sum(round_.present) + self.rank
-                yield self._order(mine, base + place) if loader.num_workers else mine
+                seed = base + round_.position - sum(round_.present) + self.rank
+                if several and not loader.num_workers:
+                    self._loops_numbers = self._globals.capture()
+                    seed_globals(seed)
+                yield self._order(mine, seed) if loader.num_workers else mine
 
+        self._globals = Generators(())
         return self._loaded(self.workers.start(orders(), mix(base, self.rank)), ordered)
+
+    @property
+    def _several(self) -> bool:
+        return self.parts.world_size > 1
 
     def _loaded(
         self, batches: Iterator[Any], ordered: collections.deque[tuple[Round, Any]]
     ) -> Dealt:
         sound: list[Any] = []
         for batch in attempts(batches, bool(self.parts.loader.num_workers)):
+            # The ranks' own generators are often seeded alike, and would repeat each other's noise.
+            if self._loops_numbers is not None:
+                self._globals.restore(self._loops_numbers)
+                self._loops_numbers = None
             if not ordered:
                 raise batch.take()  # The sampler's own error.
             round_, indices = ordered.popleft()
@@ -61,7 +77,7 @@ class IndexedPass(Pass):
                 round_.failures = [batch] if round_.present[self.rank] else []
                 round_.present[self.rank] = False
                 # The other ranks do not know, and go on with this round.
-                round_.empty = self.parts.world_size == 1
+                round_.empty = not self._several
                 yield round_, None if round_.empty else self._spare_batch(round_, sound, batch)
             if round_.last:
                 return  # Persistent workers may be serving another pass by now.
@@ -81,23 +97,43 @@ class IndexedPass(Pass):
                 return batch
         raise failure.take()
 
-    def _index_rounds(self, indices: Iterator[Any]) -> Dealt:
-        position, size = self.round.position, self.parts.world_size
-        columns: Iterator[tuple[list[bool], Any]]
-        if self.split:
-            columns = itertools.islice(self._own_batches(indices), self._to_skip, None)
+    def _index_rounds(self, indices: Iterator[Any], position: int) -> Dealt:
+        parts, size = self.parts, self.parts.world_size
+        if self.offset and not parts.deals_singly:
+            samples = itertools.islice(itertools.chain.from_iterable(indices), self.offset, None)
+            indices = self._batched(samples, 1)
+        if self.split and not parts.deals_singly:
+            for present, mine in itertools.islice(
+                self._own_batches(indices), position // size, None
+            ):
+                position += size
+                yield Round(position, present), mine
+            return
+        if parts.deals_singly:
+            order = self._without_padding(indices)
         else:
             order = (batch for chunks in self._chunks(indices) for batch in chunks[0])
-            columns = (
-                (
-                    [rank < len(group) for rank in range(size)],
-                    group[self.rank if self.rank < len(group) else 0],
-                )
-                for group in _groups(itertools.islice(order, position, None), size)
-            )
-        for present, mine in columns:
-            position += size if self.split else sum(present)
-            yield Round(position, present), mine
+        for group in _groups(itertools.islice(order, position, None), size):
+            position += len(group)
+            present = [rank < len(group) for rank in range(size)]
+            yield Round(position, present), group[self.rank if present[self.rank] else 0]
+
+    def _without_padding(self, indices: Iterator[Any]) -> Iterator[Any]:
+        """All ranks' batches under a DistributedSampler, which repeats samples to even them out."""
+        parts = self.parts
+        rounds = (each for chunks in self._chunks(indices) for each in zip(*chunks, strict=True))
+        if parts.batches_plainly:
+            rounds = (turn for batches in rounds for turn in zip(*batches, strict=True))
+        in_turn = itertools.chain.from_iterable(rounds)
+        samples = itertools.islice(in_turn, self.offset, len(parts.splitter.dataset))
+        return self._batched(samples, parts.world_size) if parts.batches_plainly else samples
+
+    def _batched(self, samples: Iterator[Any], ranks: int) -> Iterator[list[Any]]:
+        batcher = self.parts.samplers[0]
+        for group in _groups(samples, batcher.batch_size * ranks):
+            for rank in range(min(ranks, len(group))):
+                if len(batch := group[rank::ranks]) == batcher.batch_size or not batcher.drop_last:
+                    yield batch
 
     def _own_batches(self, indices: Iterator[Any]) -> Iterator[tuple[list[bool], Any]]:
         """A rank that has run out repeats its last batch: its dataset may lack the others'."""
@@ -125,28 +161,27 @@ class IndexedPass(Pass):
 
     def _chunks(self, indices: Iterator[Any]) -> Iterator[list[list[Any]]]:
         """The next batches of indices, by rank. Unless the user splits them, rank 0's count."""
-        alone = self.parts.world_size == 1
-        most = 1 if alone and not self.parts.stock else _MOST_ROUNDS_AHEAD * self._width
-        in_doubt = self.parts.split is None and not (alone or self.split)
-        first_pass = not (self.number or self.resumed)
-        check = ShareCheck(self.parts, self.exchange) if in_doubt and first_pass else None
-        count = 1
+        parts, several = self.parts, self._several
+        width = 1 if self.split else parts.world_size
+        most = _MOST_ROUNDS_AHEAD * width if several or parts.stock else 1
+        compare = (
+            several and parts.split is None and not (self.split or self.number or self.resumed)
+        )
+        count = shares.batches_to_compare(parts) if compare else 1
         for chunk_number in itertools.count():
             with self.randomness.active():
                 # A batch sampler may fill the same list again.
                 chunk = [copy.copy(batch) for batch in itertools.islice(indices, count)]
-            needed = self.split or check or not self.rank
-            chunks = [chunk] if alone else self.exchange(chunk if needed else [])
+            needed = self.split or compare or not self.rank
+            chunks = self.exchange(chunk if needed else []) if several else [chunk]
+            if compare:
+                shares.require_same_data(parts, self.exchange, chunks)
             if not chunk_number:
-                self._check_replay(fingerprint_of(chunks[0]))
-            ended = max(map(len, chunks if self.split else chunks[:1])) < count
-            if check:
-                check.add(chunks, ended)
-                check = None if check.done else check
+                self._check_replay(fingerprint_of(chunks[0][:1]))
             yield chunks
-            if ended:
+            if max(map(len, chunks if self.split else chunks[:1])) < count:
                 return
-            count = min(2 * count, most)
+            count, compare = min(2 * count, most), False
 
 
 def _groups(items: Iterator[Any], size: int) -> Iterator[list[Any]]:

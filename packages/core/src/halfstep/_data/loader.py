@@ -3,33 +3,30 @@
 import collections
 import copy
 import functools
-import time
+import sys
 from collections.abc import Generator, Iterator, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from halfstep._data import state as states
+from halfstep._data.attributes import Attributes, EpochSetter
+from halfstep._data.draws import Draws
 from halfstep._data.generators import Generators, States, as_bytes, as_tensor
-from halfstep._data.indexed import IndexedPass
+from halfstep._data.indexed import IndexDealer
 from halfstep._data.iterator import BatchIterator
-from halfstep._data.parts import Counters, EpochSetter, LoaderParts
-from halfstep._data.passes import Dealt, Pass, Round
-from halfstep._data.place import Listener, Place, Unheard
+from halfstep._data.parts import LoaderParts
+from halfstep._data.passes import Batch, Dealt, Pass, Round, Source
+from halfstep._data.position import Position, Start, why_inexact
 from halfstep._data.randomness import PassRandomness
-from halfstep._data.state import Misfit, check_pass, describe_pass, describe_setup, resume_pass
-from halfstep._data.streams import StreamPass
+from halfstep._data.streams import StreamDealer
 from halfstep._data.workers import Workers
-from halfstep._errors import warn
+from halfstep._errors import CheckpointError, HalfstepError
 from halfstep._protocols import Backend
 from halfstep._ranks.exchange import exchange
 from halfstep._ranks.layout import Layout
 from halfstep._tree import map_leaves
-
-
-def is_loader(candidate: object) -> bool:
-    return isinstance(candidate, DataLoader)
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -39,7 +36,7 @@ class PreparedLoader(DataLoader[Any]):
         self,
         loader: DataLoader[Any],
         backend: Backend,
-        listener: Listener,
+        draws: Draws | None = None,
         split: bool | None = None,
         layout: Layout | None = None,
     ) -> None:
@@ -48,210 +45,168 @@ class PreparedLoader(DataLoader[Any]):
         vars(self._loader)["_iterator"] = None
         self._backend, self._layout = backend, layout
         self._streams = (layout or Layout()).streams(backend.collectives)
-        self._listener = listener
-        self._place = Place()
-        self._looks_between_epochs = False
-        self._opened = 0
-        self._early_looks = 0
-        """How many passes the program makes before it first trains on this loader."""
-        self._epoch_was_read = False
+        self._tell = functools.partial(exchange, self._streams, "the loader")
         if split is None and isinstance(loader, PreparedLoader):
             split = loader._parts.split
         self._parts: LoaderParts = LoaderParts(self._loader, self._streams.world_size, split)
         self._workers = Workers(self._parts)
-        self._epochs = EpochSetter(self._parts)
-        self._counters = Counters(self._parts)
+        self._epochs, self._attributes = EpochSetter(self._parts), Attributes(self._parts)
         owners = [self._loader, *self._parts.orderers]
         self._generators = Generators(owners)
         self._own_generators = Generators([*owners, self._loader.dataset], include_global=False)
-        self._running: list[Pass] = []
-        self._ended: Pass | None = None
-        self._is_last = self._is_filler = False
+        self._draws, self._source = draws or Draws(), Source()
+        self._draws.sources.append(self._source)
+        self._position = Position(self._draws, Start())
+        self._newest: Batch | None = None
+        self._looks_between_epochs = False
 
     @property
     def epoch(self) -> int:
         """The epoch in progress or, between epochs, the next one. The first is 0."""
-        self._epoch_was_read = True
-        return self._place.now(self._listener).epoch
+        return (self._position.in_progress() or self._position.next_start()).epoch
 
     @property
     def is_last(self) -> bool:
         """Whether the batch that was drawn last is the last of its pass. All ranks agree."""
-        return self._is_last
+        return self._newest is not None and self._newest.last
 
     @property
     def is_filler(self) -> bool:
         """Whether the batch that was drawn last is a repeat that only keeps this rank in step."""
-        return self._is_filler
+        return self._newest is not None and self._newest.filler
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch. A loaded position is kept only if it lies in it."""
         if not isinstance(epoch, int) or epoch < 0:
             raise ValueError(f"epoch must be a whole number from 0 up, not {epoch!r}.")
-        place = self._leave_latest_pass()
-        self._place = place if epoch == place.epoch else Place(epoch, place.passes)
+        self._leave(self._position.in_progress())
+        start = self._position.next_start()
+        start = start if epoch == start.epoch else Start(epoch, start.number)
+        self._position = Position(self._draws, start)
 
     def __len__(self) -> int:
         return self._parts.length()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        latest = self._place.within
-        if latest and latest.running and not latest.round.last:
+        source, measuring = self._source, not torch.is_grad_enabled()
+        if source.released:
+            raise HalfstepError("This loader was released. Pass it to rt.prepare to use it again.")
+        if any(each.source is source and not each.round.last for each in self._draws.running):
             self._workers.retire()
-        place = self._place_of_new_pass()
-        served = self._serve(self._new_pass(place), from_load=self._starts_over(place))
+        self._leave(self._position.in_progress())
+        start = self._position.next_start(measuring)
+        if from_load := self._is_as_loaded(start):
+            self._restore_parts(start.loaded)
+        saved = start.loaded["pass"] if start.loaded else None
+        if saved and source.trains and measuring and saved.get("with_gradients"):
+            start = start._replace(loaded=None)  # It gets all of the data.
+        served = self._serve(self._new_pass(start), from_load)
         next(served)
-        self._early_looks = self._early_looks if self._listener.trains else self._opened
-        self._opened += 1
-        loaded = place.loaded
-        return BatchIterator(served, bool(loaded and (loaded["pass"] or loaded["epoch"])))
+        return BatchIterator(served)
 
-    def _agree_on_length(self) -> None:
-        if self._parts.split is False and self._parts.splits:
-            tell = functools.partial(exchange, self._streams, "the loader")
-            self._parts.agree_on_length(tell)
+    # A pass
 
-    def _new_pass(self, place: Place) -> Pass:
-        parts, collectives = self._parts, self._streams
-        tell = functools.partial(exchange, collectives, "the loader")
+    def _new_pass(self, start: Start) -> Pass:
+        parts, rank = self._parts, self._streams.rank
 
-        def agree(states: States) -> States:
-            if parts.splits or collectives.world_size == 1:
-                return states
-            return tell(None if collectives.rank else states)[0]
+        def agree(own: States) -> States:
+            alone = parts.splits or parts.world_size == 1
+            return own if alone else self._tell(None if rank else own)[0]
 
-        current = (StreamPass if parts.streams else IndexedPass)(
-            parts=parts,
-            workers=self._workers,
-            randomness=PassRandomness(self._generators, agree),
-            exchange=tell,
-            rank=collectives.rank,
-            epoch=place.epoch,
-            number=place.passes,
-            split=parts.splits,
-            round=Round(0, []),
-            with_gradients=torch.is_grad_enabled(),
+        randomness = PassRandomness(self._generators, agree)
+        dealer = (StreamDealer if parts.streams else IndexDealer)(
+            parts, self._workers, randomness, self._tell, rank, *start[:2], split=parts.splits
         )
-        if place.loaded and (saved := place.loaded["pass"]):
-            resume_pass(current, saved, place.loaded["setup"])
+        current = Pass(self._source, *start[:2], torch.is_grad_enabled(), dealer)
+        if start.loaded and start.midway:
+            states.resume_pass(current, start.loaded["pass"], start.loaded["setup"])
         return current
 
     def _serve(self, current: Pass, from_load: bool) -> Generator[Any, None, str | None]:
         """It yields None first, so that the pass is open, and is ended however it is dropped."""
-        listener = self._listener
-        current.token = listener.pass_began(current.resumed, from_load)
-        self._running.append(current)
+        dealer, is_finalizing = current.dealer, sys.is_finalizing  # Globals are gone by then.
+        self._draws.begin(current, from_load)
         try:
             self._agree_on_length()
-            current.given_epochs = self._epochs.give(current.epoch, current.given_epochs)
-            current.counters = self._counters.changed()
-            dealt = iter(()) if current.round.last else current.deal()
-            self._hold_place(current)
+            dealer.given_epochs = self._epochs.give(current.epoch, dealer.given_epochs)
+            dealer.attributes = self._attributes.changed()
+            dealt = self._deal(current)
+            self._note(current)
             yield None
-            for latest, batch in self._moved(dealt):
+            for latest, contents in self._moved(dealt):
                 if latest.empty:
-                    current.round = replace(latest, present=current.round.present)
+                    current.round = latest
                 yield from latest.failures
-                if latest.empty:
-                    continue
-                current.round, current.drawn_at = latest, time.perf_counter_ns()
-                current.drawn += 1
-                self._hold_place(current)
-                filler, uneven = current.is_filler(current.rank), current.has_filler()
-                self._is_last, self._is_filler = latest.last, filler
-                yield listener.batch_drawn(
-                    current.token, batch, last=latest.last, filler=filler, uneven=uneven
-                )
-            self._hold_place(current)
-            current.exhausted = True
+                if not latest.empty:
+                    yield self._hand_over(current, latest, contents)
+            current.exhausted = current.round.last = True
+            self._note(current)
         except Exception:
-            current.workers.retire()  # One of them may have died.
+            dealer.workers.retire()  # One of them may have died.
             raise
         finally:
-            self._end(current)
+            if not (is_finalizing() or self._source.released):
+                self._end(current)
         if current.resumed and not current.drawn:
             return (
                 "The checkpoint is from this epoch's last batch. Look at the data before rt.load."
             )
         return None
 
-    # The place
+    def _agree_on_length(self) -> None:
+        if self._parts.world_size > 1:
+            self._parts.agree_on_length(self._tell)
 
-    def _hold_place(self, current: Pass) -> None:
-        # A load replaces the workers, and no pass from before it may move the loaded place.
-        if self._place.within is not current and current.workers is self._workers:
-            self._place = self._place.entering(current, self._listener)
+    def _deal(self, current: Pass) -> Dealt:
+        if not current.round.last:
+            return current.dealer.deal(current.round)
+        if not current.is_early_look:
+            return iter(())
+        # The saved run began with a look, and this epoch has nothing left. A filler cannot train.
+        current.dealer.fingerprint = None
+        _, contents = next(current.dealer.deal(Round(0, [])))
+        absent = [False] * self._parts.world_size
+        return iter([(Round(current.round.position, absent, last=True), contents)])
+
+    def _hand_over(self, current: Pass, latest: Round, contents: Any) -> Any:
+        filler = not latest.present[self._streams.rank]
+        self._newest = Batch(current, current.drawn, latest, current.round, filler)
+        self._note(current)
+        return self._draws.draw(self._newest, contents)
+
+    def _note(self, current: Pass) -> None:
+        if current.dealer.workers is self._workers:  # or it began before a load
+            self._position.note(current)
 
     def _end(self, current: Pass) -> None:
-        self._running.remove(current)
-        current.running = False
-        self._ended = current if current.drawn else self._ended
-        self._listener.pass_ended(current.token, exhausted=current.exhausted)
-        if (place := self._place).within is not current:
+        position, source = self._position, self._source
+        self._draws.end(current)
+        outer = position.in_progress()
+        if outer is not current or current.over:
+            self._leave(current)
+        if position.is_epoch(current) or current.dealer.workers is not self._workers:
             return
-        untrained = self._listener.trains and self._listener.use_of(current.token).stepped is False
-        side_pass = place.is_side_pass(self._listener)
-        if current.resumed and current.exhausted and untrained and (side_pass or current.drawn > 1):
-            warn(
-                f"The rest of epoch {current.epoch}, where the checkpoint resumes, went by without "
-                f"training, and {'will come again' if side_pass else 'is over'}. To measure on all "
-                "of the data, begin that pass under torch.no_grad(), or before rt.load."
+        if outer and outer.running:
+            self._attributes.restore(current.dealer.attributes)
+            self._epochs.give(outer.epoch, outer.dealer.given_epochs)
+            self._newest = outer.newest or self._newest
+        elif not (outer or self._is_as_loaded(position.next_start())):
+            self._looks_between_epochs |= source.trains
+        if current.is_misspent and (current.evaluated or len(current.held) < 2):
+            raise HalfstepError(
+                f"This pass got only the rest of epoch {current.epoch}, where the checkpoint "
+                "resumes, and did not train on it. To measure on all of the data, begin the pass "
+                "under torch.no_grad(), or before rt.load. Do not skip batches to find your place."
             )
-        outer = place.before.within if place.before else None
-        if place.before and side_pass and outer and outer.running:
-            current.leave()
-            self._place = place.before
-            self._counters.restore(current.counters)
-            self._epochs.give(outer.epoch, outer.given_epochs)
-            if outer.drawn:
-                self._is_last, self._is_filler = outer.round.last, outer.is_filler(outer.rank)
-            return
-        if place.at_rest(self._listener).within is not current:
-            current.leave()
-        self._come_to_rest()
 
-    def _come_to_rest(self) -> Place:
-        latest, listener = self._place, self._listener
-        place = latest.at_rest(listener)
-        if latest.is_side_pass(listener):
-            if place.loaded and self._starts_over(place):
-                self._restore_parts(place.loaded)
-            elif not place.within:
-                self._looks_between_epochs |= listener.trains
-                place = replace(place, loaded=None)
-        if not (latest.within and latest.within.running):
-            self._place = place
-        return place
+    def _leave(self, current: Pass | None) -> None:
+        if current and not current.at_first_batch:
+            current.dealer.settle()
 
-    def _leave_latest_pass(self) -> Place:
-        """Returns the place from which a new pass would start."""
-        if latest := self._place.within:
-            latest.leave()
-        return self._come_to_rest().for_next_pass()
-
-    def _place_of_new_pass(self) -> Place:
-        latest, measures = self._place.within, not torch.is_grad_enabled()
-        if latest and latest.running and latest.with_gradients and measures:
-            latest.leave()
-            return self._place.past_its_pass()
-        place = self._leave_latest_pass()
-        if not (place.loaded and (saved := place.loaded["pass"]) and self._listener.trains):
-            return place
-        if measures and saved.get("with_gradients"):
-            return Place(place.epoch, place.passes)
-        # An epoch with nothing left would fail a look, which this program is known to begin with.
-        if saved["last"] and self._opened < self._early_looks and not self._epoch_was_read:
-            return Place(place.epoch + 1, place.passes + 1)
-        return place
-
-    def _starts_over(self, place: Place) -> bool:
+    def _is_as_loaded(self, start: Start) -> bool:
         """Whether a look at the data is undone, as one that the saved run would not take here."""
-        if place.loaded is None or place.loaded["pass"]:
-            return place.loaded is not None
-        listener = self._listener
-        return listener.just_loaded and listener.trains and not self._looks_between_epochs
-
-    # Batches
+        looks_are_new = self._source.trains and not self._looks_between_epochs
+        return start.midway or bool(start.loaded and self._draws.just_loaded and looks_are_new)
 
     def _moved(self, dealt: Dealt) -> Dealt:
         prefetch, move = self._backend.prefetch, functools.partial(map_leaves, self._move_leaf)
@@ -262,9 +217,9 @@ class PreparedLoader(DataLoader[Any]):
                 rounds.append(latest)
                 yield batch
 
-        if self._parts.streams or self._loader.num_workers:
+        if self._loader.num_workers:
             return ((rounds.popleft(), batch) for batch in prefetch(batches(), move))
-        # This dataset draws from the loop's own generators, so it must not be read early.
+        # This dataset runs in the loop's own process, so it must not be read early.
         return ((latest, moved) for latest, one in dealt for moved in prefetch(iter([one]), move))
 
     def _move_leaf(self, leaf: Any) -> Any:
@@ -275,75 +230,64 @@ class PreparedLoader(DataLoader[Any]):
         moved = leaf.to(self._backend.device)
         return leaf if moved is None else moved
 
-    def _stop_workers(self) -> None:
-        place = self._place.now(self._listener)
-        self._place = Place(place.epoch, place.passes, loaded=place.loaded)
-        self._workers, self._ended = Workers(self._parts), None
+    def _release(self) -> None:
+        self._draws.forget(self._source)
+        self._workers.retire()
 
     # Resuming
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's place in the data. Taking it changes nothing and involves no other rank."""
-        place = self._place.now(self._listener)
-        current = place.within
-        midway = current if current and not current.round.last else None
-        bookmarked = midway and midway.round.bookmark
-        seed_state = self._workers.seed_state
-        own = self._own_generators
-        state = {
-            "epoch": place.epoch,
-            "passes": place.passes,
-            "early_looks": self._early_looks,
+        passes = (*self._draws.running, self._draws.ended.get(self._source))
+        for each in passes:
+            if each and each.source is self._source and (reason := why_inexact(each)):
+                raise CheckpointError(reason)
+        if current := self._position.in_progress():
+            current.dealer.look_ahead()
+            if self._parts.out_of_order and not current.round.last:
+                raise CheckpointError(
+                    "With in_order=False, a position in the middle of an epoch does not say which "
+                    "batches are done. Save between epochs, or leave in_order at True."
+                )
+        return self._state()
+
+    def _state(self) -> dict[str, Any]:
+        current, start = self._position.in_progress(), self._position.next_start()
+        if start.loaded and self._is_as_loaded(start) and not (current and current.drawn):
+            return copy.deepcopy(dict(start.loaded))
+        done = self._position.resume_after(current) if current else None
+        midway = current if current and done and not done.last else None
+        seed_state, own = self._workers.seed_state, self._own_generators
+        return {
+            "epoch": (current or start).epoch,
+            "passes": (current or start).number,
+            "early_looks": self._source.early_looks,
             "looks_between_epochs": self._looks_between_epochs,
-            "setup": describe_setup(self._parts),
+            "setup": states.describe_setup(self._parts),
             "worker_seed": seed_state and as_tensor(seed_state),
             "generators": own.encode(own.capture()),
-            "counters": dict(midway.counters) if midway else self._counters.changed(),
-            "dataset": None if bookmarked else self._parts.dataset_state(),
-            "pass": current and describe_pass(current),
+            **(midway.dealer.attributes if midway else self._attributes.changed()),
+            "dataset": None if midway and done and done.bookmark else self._parts.dataset_state(),
+            "pass": current and done and states.describe_pass(current, done),
         }
-        if place.loaded and place.loaded["pass"]:
-            state |= {key: place.loaded[key] for key in ("pass", "setup")}
-        return state
 
     def check_state(self, state: Mapping[str, Any]) -> list[str]:
         """Raise ValueError if `state` cannot be loaded. Else say what would not carry over."""
-        try:
-            counts = [state["epoch"], state["passes"], state.get("early_looks", 0)]
-            counts += map(abs, state.get("counters", {}).values())
-            if not all(type(count) is int and count >= 0 for count in counts):
-                raise TypeError(f"{counts} are not all counts")
-            if state["worker_seed"] is not None:
-                torch.Generator().set_state(state["worker_seed"])
-            notes = []
-            if len(state["generators"]) == len(self._own_generators):
-                self._own_generators.decode(state["generators"])
-            else:
-                notes.append(
-                    "The loader's random generators changed, so what they draw will differ."
-                )
-            if state["dataset"] is not None and not self._parts.stateful:
-                notes.append("The dataset's own state is not loaded: that needs num_workers=0.")
-            if state["pass"]:
-                notes += check_pass(state["pass"], state["setup"], self._parts, self._generators)
-        except Misfit:
-            raise
-        except Exception as error:
-            raise ValueError(f"This is not the state of a prepared loader: {error!r}") from error
-        return notes
+        return states.check(state, self._parts, self._generators, self._own_generators)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass goes on from the saved place."""
         self.check_state(state)
-        self._place = Place(state["epoch"], state["passes"], loaded=copy.deepcopy(dict(state)))
-        self._early_looks, self._epoch_was_read = state.get("early_looks", 0), False
+        start = Start(state["epoch"], state["passes"], copy.deepcopy(dict(state)))
+        self._position, self._workers = Position(self._draws, start), Workers(self._parts)
+        self._source.early_looks = state.get("early_looks", 0)
         self._looks_between_epochs = bool(state.get("looks_between_epochs"))
-        self._workers = Workers(self._parts)
         self._restore_parts(state)
 
-    def _restore_parts(self, state: Mapping[str, Any]) -> None:
-        self._counters.restore(state.get("counters", {}))
+    def _restore_parts(self, state: Any) -> None:
+        self._attributes.restore(state)
         self._epochs.take_control()
+        self._parts.broken_off = None
         if state["worker_seed"] is not None:
             self._workers.seed_state = as_bytes(state["worker_seed"])
         own = self._own_generators
@@ -374,8 +318,9 @@ class PreparedLoader(DataLoader[Any]):
             setattr(self._loader, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self._loader, self._backend, Unheard(), self._parts.split, self._layout
-        return PreparedLoader, arguments, self.state_dict()
+        """A copy joins a job through `rt.prepare`."""
+        arguments = self._loader, self._backend, None, self._parts.split, self._layout
+        return PreparedLoader, arguments, self._state()
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.load_state_dict(state)

@@ -1,17 +1,15 @@
 """What a DataLoader is made of, as far as sharding and resuming need to know."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils import data
 from torch.utils.data import DataLoader
 
 from halfstep._data.generators import Generators
-from halfstep._errors import warn
-from halfstep._ranks.exchange import by_rank
 
-_STOCK_SAMPLERS = (
+STOCK_SAMPLERS = (
     data.BatchSampler,
     data.DistributedSampler,
     data.RandomSampler,
@@ -38,7 +36,7 @@ class LoaderParts:
         )
         self.streams = self.iterable or self.custom_iteration
         """Whether batches can be had only by iterating, rather than by their indices."""
-        self.stock = all(type(sampler) in _STOCK_SAMPLERS for sampler in self.samplers)
+        self.stock = all(type(sampler) in STOCK_SAMPLERS for sampler in self.samplers)
         """Whether drawing indices early is known to change nothing."""
         self.stateful = (
             self.iterable
@@ -51,13 +49,22 @@ class LoaderParts:
         self.splits = self.splitter is not None or (split is False and world_size > 1)
         self.lengths: list[int | None] = []
         """Of each rank's plain loader, when they were last compared."""
-        self._length_was_asked = False
         self.first_state = self.early_dataset_state()
         self.state_was_loaded = False
         self.resumed_at: int | None = None
         """The fingerprint of the batch in mid-stream that a loaded state led to."""
         self.batch_size: int | None = getattr(self.samplers[0], "batch_size", None)
-        if world_size > 1 and loader.num_workers and not loader.in_order:
+        self.batches_plainly = not self.streams and type(self.samplers[0]) is data.BatchSampler
+        """Whether the order of the samples does not depend on the size of a batch."""
+        sampler = self.samplers[int(self.batches_plainly)]
+        self.deals_singly = (
+            sampler is self.splitter and not self.streams and is_distributed(sampler)
+        )
+        """Whether a DistributedSampler deals samples to the ranks in turn, and pads the end."""
+        self.broken_off: Any = None
+        """The dealer of a stream's latest pass, while that has not run out."""
+        self.out_of_order = bool(loader.num_workers) and not loader.in_order
+        if world_size > 1 and self.out_of_order:
             raise ValueError(
                 "in_order=False cannot be sharded, as the ranks must agree on which batch is "
                 "which. Leave in_order at True."
@@ -65,7 +72,6 @@ class LoaderParts:
 
     def length(self) -> int:
         """How many rounds a pass has."""
-        self._length_was_asked = True
         known = [length for length in self.lengths if length is not None]
         agreed = (max(known) if self.splits else known[0]) if len(set(known)) > 1 else None
         batches = len(self.loader) if agreed is None else agreed
@@ -77,14 +83,7 @@ class LoaderParts:
         before = generators.capture()
         length = length_of(self.loader if self.streams else _copy_of(self.samplers[0]))
         generators.restore(before)
-        reports = exchange((length, self._length_was_asked and not self.lengths))
-        self.lengths = [length for length, _ in reports]
-        if len(set(self.lengths)) > 1 and any(asked for _, asked in reports) and not self.splits:
-            warn(
-                f"The sampler's length is {by_rank(self.lengths)}, so len(loader) has differed "
-                "between the ranks. From now on it follows rank 0, whose order they share. If it "
-                "sizes a schedule, use rt.broadcast(len(loader))."
-            )
+        self.lengths = exchange(length)
 
     def early_dataset_state(self) -> Any:
         try:
@@ -101,19 +100,6 @@ class LoaderParts:
         dataset.load_state_dict(copy.deepcopy(state))
         self.state_was_loaded = True
 
-    def real_rows(self, round_index: int) -> tuple[int, list[int]] | None:
-        """Under a DistributedSampler, a round's batch size and each rank's rows before padding."""
-        batchers, sampler = self.samplers[:-1], self.samplers[-1]
-        known = [data.BatchSampler.__iter__] * len(batchers) + [data.DistributedSampler.__iter__]
-        found = [getattr(type(part), "__iter__", None) for part in self.samplers]
-        if sampler is not self.splitter or found != known:
-            return None
-        size = self.batch_size or 1
-        first, total = round_index * size, len(sampler.dataset)
-        size = min(size, len(sampler) - first)
-        owned = (len(range(rank, total, self.world_size)) for rank in range(self.world_size))
-        return size, [max(0, min(size, count - first)) for count in owned]
-
     def _find_splitter(self) -> Any:
         for part in self.orderers if self.world_size > 1 else ():
             replicas = getattr(part, "num_replicas", 1)
@@ -127,56 +113,8 @@ class LoaderParts:
         return None
 
 
-class EpochSetter:
-    """Calls `set_epoch` on the loader's parts, except where the user just has."""
-
-    def __init__(self, parts: LoaderParts) -> None:
-        candidates = (*parts.samplers, parts.loader.dataset, parts.loader)
-        self._parts: list[Any] = [part for part in candidates if hasattr(part, "set_epoch")]
-        self._given: list[int | None] = [0] * len(self._parts)
-
-    def give(self, epoch: int, resumed: Sequence[int | None]) -> list[int | None]:
-        """Returns the epochs that the parts then hold. `resumed` is such a list, or empty."""
-        wanted = resumed if len(resumed) == len(self._parts) else [None] * len(self._parts)
-        for part, held, given, want in zip(
-            self._parts, self._held(), self._given, wanted, strict=True
-        ):
-            if held is None or held == given or held < 0:
-                part.set_epoch(epoch if want is None else want)
-        self.take_control()
-        return self._given
-
-    def take_control(self) -> None:
-        self._given = self._held()
-
-    def _held(self) -> list[int | None]:
-        epochs = (getattr(part, "epoch", None) for part in self._parts)
-        return [epoch if isinstance(epoch, int) else None for epoch in epochs]
-
-
-class Counters:
-    """The integers that samplers and streams change in themselves, such as a count of epochs."""
-
-    def __init__(self, parts: LoaderParts) -> None:
-        self._parts = parts.samplers if parts.stateful else parts.orderers
-        self._initial = self._read()
-
-    def changed(self) -> dict[str, int]:
-        now = self._read()
-        return {key: now[key] for key, was in self._initial.items() if now.get(key, was) != was}
-
-    def restore(self, changed: Mapping[str, int]) -> None:
-        for key in self._initial.keys() & {*changed, *self.changed()}:
-            index, _, name = key.partition(".")
-            vars(self._parts[int(index)])[name] = changed.get(key, self._initial[key])
-
-    def _read(self) -> dict[str, int]:
-        return {
-            f"{index}.{name}": value
-            for index, part in enumerate(self._parts)
-            for name, value in getattr(part, "__dict__", {}).items()
-            if type(value) is int
-        }
+def is_distributed(sampler: Any) -> bool:
+    return getattr(type(sampler), "__iter__", None) is data.DistributedSampler.__iter__
 
 
 def length_of(sized: Any) -> int | None:

@@ -59,8 +59,8 @@ class PassRandomness:
             if fresh or (stage == 1 and self._began_here):
                 self.generators.advance(start, drawn)
 
-    def settle(self) -> None:
+    def settle(self, private: States | None = None) -> None:
         """Move the generators past the private draws, so that the next pass gets new ones."""
-        if self.forked != self.private:
-            self.generators.advance(self.forked, self.private)
-            self.forked = self.private
+        if self.forked != (private := private or self.private):
+            self.generators.advance(self.forked, private)
+            self.forked = private

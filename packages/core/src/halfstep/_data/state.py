@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from halfstep._data.generators import Generators
-from halfstep._data.parts import LoaderParts, length_of
-from halfstep._data.passes import Bookmark, Pass, Round
+from halfstep._data.parts import LoaderParts, is_distributed, length_of
+from halfstep._data.passes import Pass, Round
+from halfstep._data.streams import Bookmark
 
 _PASS_KEYS = {"position", "last", "split", "given_epochs", "fingerprint", "starts", "bookmark"}
 
@@ -24,48 +27,49 @@ def describe_setup(parts: LoaderParts) -> dict[str, Any]:
     }
 
 
-def describe_pass(current: Pass) -> dict[str, Any]:
-    randomness, latest = current.randomness, current.round
-    encode = randomness.generators.encode
+def describe_pass(current: Pass, done: Round) -> dict[str, Any]:
+    dealer = current.dealer
+    randomness, encode = dealer.randomness, dealer.randomness.generators.encode
     # After the last round the source has been read to its end, so the present is the bookmark.
-    bookmark = Bookmark(None, randomness.private) if latest.last else latest.bookmark
+    bookmark = Bookmark(None, randomness.private) if done.last else done.bookmark
+    forked = encode(randomness.forked)
     return {
-        "position": latest.position,
-        "last": latest.last,
-        "split": current.split,
-        "given_epochs": list(current.given_epochs),
-        "fingerprint": current.fingerprint,
+        "position": done.position,
+        "offset": dealer.offset,
+        "last": done.last,
+        "split": dealer.split,
+        "given_epochs": list(dealer.given_epochs),
+        "fingerprint": dealer.fingerprint,
         "starts": [encode(start) for start in randomness.starts],
         "bookmark": bookmark
         and {
             "dataset": bookmark.dataset,
             "following": bookmark.sign(),
-            "forked": encode(randomness.forked),
+            "forked": forked,
             "private": encode(bookmark.private),
         },
-        "drawn": None
-        if bookmark
-        else {"forked": encode(randomness.forked), "private": encode(randomness.private)},
-        "start_state": current.start_state,
+        "drawn": None if bookmark else {"forked": forked, "private": encode(randomness.private)},
+        "start_state": dealer.start_state,
         "with_gradients": current.with_gradients,
     }
 
 
 def resume_pass(current: Pass, saved: Mapping[str, Any], setup: Mapping[str, Any]) -> None:
     """Put a new pass where the saved one was."""
-    parts, randomness = current.parts, current.randomness
+    dealer = current.dealer
+    parts, randomness = dealer.parts, dealer.randomness
     decode = randomness.generators.decode
     randomness.starts = [decode(start) for start in saved["starts"]]
-    current.given_epochs = saved["given_epochs"]
-    current.resumed, current.start_state = True, saved.get("start_state")
-    position, same_batches = saved["position"], setup["batch_size"] == parts.batch_size
-    if not same_batches:
-        position = position * setup["batch_size"] // parts.batch_size
-    elif setup["world_size"] == parts.world_size or not (saved["split"] or current.split):
-        current.split = saved["split"]
+    dealer.given_epochs, dealer.start_state = saved["given_epochs"], saved.get("start_state")
+    current.resumed = dealer.resumed = True
+    position, dealer.offset = _converted(saved, setup, parts)
+    same_batches = setup["batch_size"] == parts.batch_size
+    same_ranks = setup["world_size"] == parts.world_size
+    if same_batches and (same_ranks or not (saved["split"] or dealer.split)):
+        dealer.split = saved["split"]
         # Format 1 held rank 0's for every stream, and 0 for a batch of the user's own class.
-        if "start_state" in saved or not (parts.streams and current.split):
-            current.fingerprint = saved["fingerprint"] or None
+        if "start_state" in saved or not (parts.streams and dealer.split):
+            dealer.fingerprint = saved["fingerprint"] or None
     current.round = Round(position, [], saved["last"])
     if drawn := saved["bookmark"] or saved.get("drawn"):
         randomness.resume(decode(drawn["forked"]), decode(drawn["private"]))
@@ -75,32 +79,79 @@ def resume_pass(current: Pass, saved: Mapping[str, Any], setup: Mapping[str, Any
         current.round.bookmark = Bookmark(bookmark["dataset"], randomness.private, None, expected)
 
 
-def check_pass(
-    saved: Mapping[str, Any], setup: Mapping[str, Any], parts: LoaderParts, generators: Generators
+def _converted(
+    saved: Mapping[str, Any], setup: Mapping[str, Any], parts: LoaderParts
+) -> tuple[int, int]:
+    """The position in this loader's batches, and the samples that are done beyond those."""
+    position, offset, ranks = saved["position"], saved.get("offset", 0), parts.world_size
+    before, now = setup["batch_size"] or 1, parts.batch_size or 1
+    if parts.deals_singly:  # The offset counts all ranks' samples, and else one rank's.
+        rounds, offset = divmod(offset + position * before, now * ranks)
+        return rounds * ranks, offset
+    width = ranks if parts.splits else 1
+    batches, offset = divmod(offset + position // width * before, now)
+    return batches * width, offset
+
+
+def check(
+    state: Mapping[str, Any], parts: LoaderParts, generators: Generators, own: Generators
 ) -> list[str]:
-    """Raise if the epoch in progress cannot go on here, and list how it would differ."""
+    """Raise ValueError if `state` cannot be loaded. Else say which random numbers would differ."""
+    try:
+        counts = [state["epoch"], state["passes"], state.get("early_looks", 0)]
+        counts += map(abs, state.get("counters", {}).values())
+        saved, notes = state["pass"], []
+        counts += [saved["position"], saved.get("offset", 0)] if saved else []
+        if not all(type(count) is int and count >= 0 for count in counts):
+            raise TypeError(f"{counts} are not all counts")
+        if state["worker_seed"] is not None:
+            torch.Generator().set_state(state["worker_seed"])
+        if len(state["generators"]) == len(own):
+            own.decode(state["generators"])
+        else:
+            notes.append("The loader's random generators changed, so what they draw will differ.")
+        if state["dataset"] is not None and not parts.stateful:
+            notes.append("The dataset's own state is not loaded: that needs num_workers=0.")
+        if saved:
+            _check_pass(saved, {"own_share": False, **state["setup"]}, parts, generators)
+            if bool(state["setup"]["workers"]) != bool(parts.loader.num_workers):
+                notes.append("Workers were added or removed, so random augmentation will differ.")
+    except _Misfit:
+        raise
+    except Exception as error:
+        raise ValueError(f"This is not the state of a prepared loader: {error!r}") from error
+    return notes
+
+
+def _check_pass(
+    saved: Mapping[str, Any], setup: Mapping[str, Any], parts: LoaderParts, generators: Generators
+) -> None:
+    """Raise if the epoch in progress cannot go on here with each sample once."""
     if missing := _PASS_KEYS - set(saved):
         raise KeyError(*missing)
     drawn = saved["bookmark"] or saved.get("drawn")
     if any(len(start) != len(generators) for start in saved["starts"]):
-        raise Misfit(
+        raise _Misfit(
             "The loader was saved in the middle of an epoch, with other random generators. "
             "Pass `generator=` to the loader and its sampler as the saved run did."
         )
     for states in (*saved["starts"], *(drawn[k] for k in ("forked", "private") if drawn)):
         generators.decode(states)
-    if not isinstance(saved["position"], int) or saved["position"] < 0:
-        raise TypeError(f"the position is {saved['position']!r}")
-    now, setup = describe_setup(parts), {"own_share": False, **setup}
-    changed = {key for key in now if setup[key] != now[key]}
-    fatal = changed & {"samples", "streams", "stateful"}
-    if "batch_size" in changed and not (setup["batch_size"] and now["batch_size"]):
-        fatal.add("batch_size")
-    own_share = setup["own_share"] or now["own_share"]
-    if "world_size" in changed and (own_share or (saved["split"] and parts.streams)):
-        fatal.add("world_size")
-    if "own_share" in changed and saved["split"] != parts.splits:
-        fatal.add("own_share")
+    now = describe_setup(parts)
+    one_order = max(setup["workers"], now["workers"]) <= 1
+    sized = bool(setup["batch_size"] and now["batch_size"])
+    whole_batches = parts.iterable and one_order and not _converted(saved, setup, parts)[1]
+    # A DistributedSampler has one order for any number of ranks, and for one it splits nothing.
+    own_split = saved["split"] or parts.splits
+    any_ranks = is_distributed(parts.samplers[-1])
+    harmless = {
+        "batch_size": sized and (parts.batches_plainly or whole_batches),
+        "world_size": not (own_split or setup["own_share"] or now["own_share"])
+        or (any_ranks and not parts.streams),
+        "own_share": saved["split"] == parts.splits,
+        "workers": one_order or not parts.streams,
+    }
+    fatal = [key for key in now if setup[key] != now[key] and not harmless.get(key)]
     if fatal and not saved["last"]:
         differences = ", ".join(
             f"split=False was {'added' if now[key] else 'removed'}"
@@ -108,25 +159,11 @@ def check_pass(
             else f"{key} was {setup[key]} and is {now[key]}"
             for key in sorted(fatal)
         )
-        raise Misfit(
+        raise _Misfit(
             f"The loader was saved in the middle of an epoch, which cannot go on: {differences}. "
             "Resume with the loader as it was, or prepare this one after loading."
         )
-    notes = []
-    if "batch_size" in changed:
-        notes.append("The batch size changed, so the epoch goes on from the nearest whole batch.")
-    if "world_size" in changed and (saved["split"] or parts.splits):
-        notes.append("Your sampler splits the data anew, so up to one round of it may repeat.")
-    if "workers" in changed and parts.streams:
-        notes.append("The number of workers changed, which may reorder this epoch's stream.")
-    elif bool(setup["workers"]) != bool(now["workers"]):
-        notes.append("Workers were added or removed, so random augmentation will differ.")
-    if now["workers"] and not parts.loader.in_order:
-        notes.append(
-            "With in_order=False, a few batches around the saved one may repeat or be lost."
-        )
-    return [] if saved["last"] else notes
 
 
-class Misfit(ValueError):
+class _Misfit(ValueError):
     """A well-formed state that belongs to another loader."""

@@ -3,25 +3,98 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import itertools
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
+import numpy
+from torch import Tensor
+
+from halfstep._data.dealer import Dealer, mark_last
 from halfstep._data.failures import Failure, attempts
-from halfstep._data.generators import mix
-from halfstep._data.passes import Bookmark, Dealt, Pass, Round, fingerprint_of_batches, mark_last
-from halfstep._data.shares import IF_SPLIT
-from halfstep._errors import warn
+from halfstep._data.fingerprints import fingerprint_of
+from halfstep._data.generators import States, mix
+from halfstep._data.passes import Dealt, Round
+from halfstep._data.shares import split_already
+from halfstep._errors import HalfstepError
+from halfstep._tree import renewed
 
 
-class StreamPass(Pass):
-    def deal(self) -> Dealt:
-        if bookmark := self.round.bookmark:
+@dataclasses.dataclass
+class Bookmark:
+    """A stateful dataset's state and the private random numbers, just after some round."""
+
+    dataset: Any
+    private: States
+    following: tuple[list[Any], Any] | None = None
+    """The next round's batches, and the state after them."""
+    expected: Sequence[int] | None = None
+    """Once loaded, their count and fingerprint. Format 1 has none, and is taken on trust."""
+
+    def sign(self) -> Sequence[int] | None:
+        if self.following is None:
+            return self.expected
+        batches, state = self.following
+        return [len(batches), fingerprint_of([_fingerprint(batches), state])]
+
+
+class StreamDealer(Dealer):
+    _rest: Dealt | None = None
+    _ahead: tuple[Round, Any] | None = None
+    _latest_group: Sequence[Any] = ()
+    _served: tuple[Round, States] | None = None
+    """The latest round that the loop has had, and the private random numbers just after it."""
+
+    def deal(self, after: Round) -> Dealt:
+        if bookmark := after.bookmark:
             self.parts.load_dataset_state(bookmark.dataset)
         elif not self.resumed:
             self.start_state = self.parts.early_dataset_state()
         self._read_early: collections.deque[Bookmark] = collections.deque()
-        return mark_last(self._rounds(None if bookmark else self._open()))
+        rounds = self._rounds(after, None if bookmark else self._open())
+        if self.parts.loader.num_workers:
+            return mark_last(rounds)
+        self._rest = rounds
+        if after.position:  # It must have had its turn, even if the loop draws nothing.
+            self.look_ahead()
+        return self._one_by_one()
+
+    # A stream may go on from pass to pass, so it is read ahead only where that is needed.
+
+    def _one_by_one(self) -> Dealt:
+        self.look_ahead()
+        while (dealt := self._ahead) is not None:
+            self._ahead, self._served = None, (dealt[0], self.randomness.private)
+            self.parts.broken_off = self
+            if self.parts.world_size > 1:  # where one rank could not do it alone
+                self.look_ahead()
+            yield dealt
+            del dealt
+            self.look_ahead()
+        self._served = self.parts.broken_off = None
+
+    def look_ahead(self) -> None:
+        if self._ahead is None and self._rest is not None:
+            self._ahead = next(self._rest, None)
+            if self._ahead is None:
+                self._rest = None
+                if self._served:
+                    self._served[0].last = True
+
+    def settle(self) -> None:
+        self.randomness.settle(self._served and self._served[1])
+
+    def _left_over(self, fingerprint: int) -> Sequence[Any]:
+        """What a broken-off pass read ahead, if the stream has gone on and not begun anew."""
+        earlier, self.parts.broken_off = self.parts.broken_off, None
+        if earlier is None or earlier._ahead is None or earlier.fingerprint == fingerprint:
+            return ()
+        reshuffles = (
+            earlier.given_epochs or earlier.randomness.private != earlier.randomness.starts[1]
+        )
+        peek = earlier._served[0].position <= self.parts.world_size
+        return () if reshuffles or peek or self.resumed else earlier._latest_group
 
     def _open(self) -> Iterator[Any]:
         loader = self.parts.loader
@@ -29,11 +102,12 @@ class StreamPass(Pass):
             self.workers.retire()  # The first pass has the seeds that workers start with.
         with self.randomness.active():
             if self.parts.custom_iteration:
-                return attempts(iter(loader), in_workers=False)
+                return map(_kept_safe, attempts(iter(loader), in_workers=False))
             self.workers.draw_seed()
             own_seed = mix(self._worker_seed(), self.rank) if self.parts.splits else None
             orders = self._orders() if loader.persistent_workers else None
-            return attempts(self.workers.start(orders, own_seed), bool(loader.num_workers))
+            batches = attempts(self.workers.start(orders, own_seed), bool(loader.num_workers))
+            return batches if loader.num_workers else map(_kept_safe, batches)
 
     def _orders(self) -> Iterator[Any]:
         """Workers that persist are seeded for each later pass, as new ones could not match them."""
@@ -66,7 +140,7 @@ class StreamPass(Pass):
         for _ in range(count + 1):
             read += self._first(batches)[0]
             marks.append(Bookmark(self.parts.dataset_state(), self.randomness.private))
-        if read and (first := fingerprint_of_batches(read[:1])) != self.fingerprint:
+        if read and (first := _fingerprint(read[:1])) != self.fingerprint:
             self.parts.resumed_at = first
         found = Bookmark(None, [], (read[:count], marks[count - 1].dataset)).sign()
         if len(read) <= count or found != list(bookmark.expected):
@@ -87,7 +161,7 @@ class StreamPass(Pass):
             if not self._is_first_batch(first):
                 first, rest = self._reopen(parts.first_state)
             if not (first or self.split):
-                warn(
+                raise HalfstepError(
                     f"{type(parts.loader.dataset).__name__} yields nothing since its state was "
                     "loaded. If it should start over, let load_state_dict apply to one pass only."
                 )
@@ -104,51 +178,56 @@ class StreamPass(Pass):
             return list(itertools.islice(batches, 1)), batches
 
     def _is_first_batch(self, first: list[Any]) -> bool:
-        found = fingerprint_of_batches(first)
+        found = _fingerprint(first)
         return found == self.fingerprint if self.fingerprint else found != self.parts.resumed_at
 
-    def _find_place(self, opened: Iterator[Any] | None) -> tuple[Iterator[Any], list[Any]]:
-        """The batches from `self.round` on, and the one before them if that was read."""
-        bookmark = self.round.bookmark
+    def _find_place(
+        self, after: Round, opened: Iterator[Any] | None
+    ) -> tuple[Iterator[Any], list[Any]]:
+        """The batches after that round, and the one before them if that was read."""
+        bookmark = after.bookmark
         if bookmark and (rest := self._from_proven_bookmark(bookmark)):
             self._compare_ranks(None)
             return rest, []
         first, rest = self._from_start(opened)
-        fingerprint, saved = fingerprint_of_batches(first), self.fingerprint
+        fingerprint = _fingerprint(first)
+        if bookmark and self.fingerprint not in (None, fingerprint):
+            # A stream that never repeats itself has only its own state to go by.
+            self._compare_ranks(None)
+            return self._from_bookmark(bookmark), []
         self._compare_ranks(fingerprint)
         self._check_replay(fingerprint)
-        if bookmark and saved not in (None, fingerprint):
-            return self._from_bookmark(bookmark), []  # Nothing comes closer.
-        batches = itertools.chain(first, rest)
+        batches = itertools.chain(self._left_over(fingerprint), first, rest)
         before: list[Any] = []
         with self._reading():
-            for batch in itertools.islice(batches, self._to_skip):
+            to_skip = after.position * self._width // self.parts.world_size
+            for batch in itertools.islice(batches, to_skip):
                 before = before if isinstance(batch, Failure) else [batch]
         return batches, before
 
     def _compare_ranks(self, fingerprint: int | None) -> None:
-        if self.split or self.parts.split:
-            return
-        if len(set(self.exchange(fingerprint)) - {None}) > 1:
-            self.split = True
-            warn(
-                f"{type(self.parts.loader.dataset).__name__} gives each rank different data, so it "
-                f"is taken to shard itself. {IF_SPLIT} If not, seed it alike on all ranks."
-            )
+        if not (self.split or self.parts.split) and len({*self.exchange(fingerprint)} - {None}) > 1:
+            name = type(self.parts.loader.dataset).__name__
+            raise split_already(f"{name} gives each rank another first batch")
 
     # Dealing
+
+    @property
+    def _width(self) -> int:
+        """How many batches of this rank's stream make a round."""
+        return 1 if self.split else self.parts.world_size
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         # Workers have generators of their own.
         in_workers = self.parts.loader.num_workers and not self.parts.custom_iteration
         return contextlib.nullcontext() if in_workers else self.randomness.active()
 
-    def _rounds(self, opened: Iterator[Any] | None) -> Dealt:
-        batches, spare = self._find_place(opened)
-        latest, size = self.round, self.parts.world_size
+    def _rounds(self, latest: Round, opened: Iterator[Any] | None) -> Dealt:
+        batches, spare = self._find_place(latest, opened)
+        size = self.parts.world_size
         while True:
             with self._reading():
-                group = list(itertools.islice(batches, self._width))
+                self._latest_group = group = list(itertools.islice(batches, self._width))
                 state = self.parts.dataset_state()
             mark, early = Bookmark(state, self.randomness.private), self._read_early
             if early and len(marks := [early.popleft() for _ in group if early]) == len(group):
@@ -184,6 +263,21 @@ class StreamPass(Pass):
             borrowed = self.exchange(spare if self.rank == lender else None)[lender]
             spare = spare or borrowed
         return len(reports) * any(running), present, spare
+
+
+def _fingerprint(batches: list[Any]) -> int:
+    return fingerprint_of([batch for batch in batches if not isinstance(batch, Failure)])
+
+
+def _kept_safe(batch: Any) -> Any:
+    """A stream may fill the same buffer again when it is read ahead."""
+
+    def copied(leaf: Any) -> Any:
+        if type(leaf) is Tensor and not (leaf.requires_grad or vars(leaf) or leaf.is_pinned()):
+            return leaf.clone()
+        return leaf.copy() if type(leaf) is numpy.ndarray else leaf
+
+    return renewed(copied, batch)
 
 
 def _own_copy(batch: Any) -> Any:

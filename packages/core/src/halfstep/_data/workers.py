@@ -96,13 +96,17 @@ class Order:
         return _arrive, self._arguments
 
 
-def _arrive(indices: Any, seed: int, epoch: int | None) -> Any:
+def seed_globals(seed: int) -> None:
     import numpy
 
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     # The last word keeps NumPy from giving the same numbers as Python.
     numpy.random.seed([*divmod(seed, 2**32), 1])
+
+
+def _arrive(indices: Any, seed: int, epoch: int | None) -> Any:
+    seed_globals(seed)
     dataset = getattr(get_worker_info(), "dataset", None)
     if epoch is not None and dataset is not None and hasattr(dataset, "set_epoch"):
         dataset.set_epoch(epoch)

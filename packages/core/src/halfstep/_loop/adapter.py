@@ -1,27 +1,32 @@
 """Turns the calls of a plain loop into orders for the engine."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halfstep._data.draws import Draws
+from halfstep._data.passes import Pass
 from halfstep._errors import HalfstepError
 from halfstep._gradients import Number
-from halfstep._loop import habits
-from halfstep._loop.batches import Batches, Pass
+from halfstep._loop import mistakes
 from halfstep._loop.clips import Clip
-from halfstep._loop.follower import Reading
-from halfstep._loop.looks import Looks
+from halfstep._loop.follower import Follower, Reading
+from halfstep._loop.interrupts import HeldInterrupt
+from halfstep._loop.origins import Calls, Origins
 from halfstep._loop.stepper import Stepper, require_same
 from halfstep._loop.unprepared import OtherOptimizers
 from halfstep._protocols import Backend, Scaler
 from halfstep._ranks.layout import Layout
+from halfstep._step.backward import without_gradients_from
 from halfstep._step.engine import Engine, Settings
 from halfstep._step.window import Phase, clear
 
 Accumulate = int | Literal["manual"]
+_NOTHING = nullcontext()
 
 
 class LoopAdapter:
@@ -38,64 +43,82 @@ class LoopAdapter:
         settings = Settings(1, False, max_grad_norm, guard, bf16_weights)
         self.engine = Engine(backend, scaler, settings, layout)
         self.steppers: list[Stepper] = []
-        self.batches = Batches()
+        self.draws = Draws(self._loader_ran_out, self.engine.streams.world_size > 1)
+        self.origins = Origins(self.draws)
         self.others = OtherOptimizers(self.engine)
         self.first_accumulate = accumulate
         self.resize(accumulate)
         self._given: tuple[object, int | None, Number] = (None, None, 1.0)
         """The latest weight, as the loop passed it, its version, and as the engine takes it."""
-        self._just_closed: bool | None = None
+        self._just_closed: tuple[bool, Follower] | None = None
         """What `closes_window` keeps answering between a step and the loader's next batch."""
         self._reads_sync = False
-        self.looks: Looks | None = None
-        """From a load until the next loss."""
+        self.cut_short = False
+        """Whether Ctrl-C has ended the loop's body after a `step`."""
+
+    @property
+    def traces_inputs(self) -> bool:
+        """Whether it matters what the prepared models are given."""
+        return bool(self.draws.time) or self.engine.settings.size > 1
 
     def backward(
         self, loss: Tensor, weight: object, last: bool | None, options: Mapping[str, Any]
     ) -> None:
         """`last` is the loop's own word on whether this is the window's last backward."""
         engine, steppers = self.engine, self.steppers
+        if not (steppers or engine.plain):
+            raise mistakes.unprepared_optimizer("No optimizer has been prepared")
         number = self._weigh(weight)
-        readings = self._read_batches(loss) if self.batches.time else {}
-        filler = bool(readings) and all(reading.filler for reading in readings.values())
+        calls = self.origins.behind([loss]) if self.traces_inputs else {}
+        readings = self._read_batches(calls) if self.draws.time else {}
+        filler = bool(readings) and all(each.batch.filler for each in readings.values())
         for stepper in steppers:
             stepper.before_backward(several=len(steppers) > 1)
-        self._just_closed = self.looks = None
         if last is None and engine.reducers:
-            closes = any(reading.closes for reading in readings.values())
-            last = closes or any(stepper.full for stepper in steppers)
-
+            last = any(not stepper.room for stepper in steppers) or any(
+                stepper.follower.ends_epoch(reading) for stepper, reading in readings.items()
+            )
+        # A second loader's filler sends no gradient, though the loss counts.
+        fillers = [n for n, o in calls.items() if o.batches and all(b.filler for b in o.batches)]
         counted = engine.numbers.unless(filler, number)
-        reached = engine.add(loss, counted, bool(last), self.manual, options)
-        clips = engine.settings.max_grad_norm is not None
-        if clips or not engine.plain or self.others.some_are_narrow:
-            self.others.after_backward(loss)
+        with without_gradients_from(fillers) if fillers and not filler else _NOTHING:
+            reached = engine.add(loss, counted, bool(last), self.manual, options)
+
+        self._just_closed, self.cut_short, self.draws.just_loaded = None, False, False
+        self.others.after_backward(loss)
+        for each in readings.values():
+            for batch in sorted({each.batch, *each.known}, key=lambda batch: batch.drawn_at):
+                batch.of.train_on(batch, certain=batch in each.known or not batch.of.unplaced)
         must_match = None if filler or self.manual else number
         for stepper in steppers:
-            reading, own = readings.get(stepper), stepper.window in reached
-            if self.manual and own:  # where each backward ends a micro-batch
+            reading, reaches = readings.get(stepper), stepper.window in reached
+            if self.manual and reaches:  # where each backward ends a micro-batch
                 stepper.follower.stepped(reading, closed_short=False)
                 reading = None
-            stepper.after_backward(reading, must_match, own)
+            stepper.after_backward(reading, must_match, reaches)
+            if calls and not reading and len(reached) == len(steppers):
+                stepper.micro_batch.inputs.add(frozenset(o.first_input for o in calls.values()))
 
     def step(self, stepper: Stepper, give_loss: bool = False) -> None:
         if stepper.closed_early and not stepper.micro_batch.backwards:
             stepper.closed_early = False
             return
-        if self.end_micro_batch(stepper):
-            stepper.close(give_loss)
-        self.engine.backend.flush()
+        with HeldInterrupt() as interrupt:
+            if self.end_micro_batch(stepper):
+                stepper.close(give_loss)
+            self.engine.backend.flush()
+            self.cut_short = interrupt.arrived
+            for scheduler in stepper.schedulers if self.cut_short else ():
+                scheduler.repeat_call(stepper.steps - 1)
 
     def end_micro_batch(self, stepper: Stepper) -> bool:
         """Returns whether the window is to close."""
         closing, follower, counts = stepper.closing, stepper.follower, self.engine.settings.size > 1
-        if counts or not stepper.tickers:
-            unguarded = counts and not (self._reads_sync or stepper.tickers)
-            stepper.schedulers.check(may_tick_per_micro_batch=unguarded)
+        if not stepper.schedulers:
+            stepper.other_schedulers.check(may_tick_per_micro_batch=counts and not self._reads_sync)
         stepper.end_micro_batch(closing)
-        one_step_per_batch = counts and not (follower.repeats or follower.draws_ahead)
-        if one_step_per_batch and any(p.source is follower.source for p in self.batches.running):
-            self._just_closed = closing
+        if counts and follower.latest and not (follower.repeats or follower.latest.of.source.ahead):
+            self._just_closed = closing, follower
         return closing
 
     def zero_grad_of(self, parameters: set[Tensor], set_to_none: bool) -> None:
@@ -108,9 +131,10 @@ class LoopAdapter:
             if not (ours := owned & parameters):
                 continue
             rest = (slot for p in owned - ours for slot in (p, hidden.get(p, p)))
-            if window.ended.micro_batches and window.set_aside is None:
+            in_window = window.ended.micro_batches and window.set_aside is None
+            if in_window and ours != owned:
                 stepper.awaits_zero_grad, stepper.set_to_none = False, set_to_none
-            elif all(slot.grad is None for slot in rest):
+            elif in_window or all(slot.grad is None for slot in rest):
                 stepper.zero_grad(set_to_none)
             else:
                 clear([hidden[p] for p in ours if p in hidden], set_to_none=True)
@@ -123,6 +147,8 @@ class LoopAdapter:
         steppers, one = list(steppers), len(self.steppers) == 1
         for stepper in steppers:
             window = stepper.window
+            if stepper.edits_gradients and window.phase is Phase.OPEN and not self.manual:
+                raise mistakes.missed_edit()
             if window.set_aside is not None and not one:
                 stepper.drop_stray_gradients()
             begun = window.reached and (window.ended.micro_batches or self.manual)
@@ -133,8 +159,6 @@ class LoopAdapter:
         clips: dict[Clip, None] = {}
         for stepper in steppers:
             if stepper.window.phase is not Phase.UNSCALED:
-                if stepper.edits_gradients or (stepper.lost_clip and not stepper.clips):
-                    habits.warn_of_missed_edit(left_open=False)
                 stepper.clips = stepper.clips or stepper.usual_clips
                 clips.update(dict.fromkeys(stepper.clips))
                 if stepper.clips:
@@ -147,8 +171,8 @@ class LoopAdapter:
             stepper.edits_gradients |= edits
             # The loop's own zero_grad came while the window was open, and did nothing.
             stepper.zero_grad(stepper.set_to_none)
-            for tick in stepper.tickers:
-                tick()
+            for scheduler in stepper.schedulers:
+                scheduler.repeat_call(stepper.steps - stepper.closed_early)
         self.engine.backend.flush()
 
     def closes_window(self) -> bool:
@@ -156,11 +180,15 @@ class LoopAdapter:
         if self.engine.settings.size == 1:
             return True
         if self._just_closed is not None:
-            return self._just_closed
+            closed, latest = self._just_closed[0], self._just_closed[1].latest
+            if latest and latest.of.running and latest is latest.of.newest:
+                return closed
         steppers = self.steppers
-        never_stepped = len(steppers) == 1 and not steppers[0].steps
-        if never_stepped and steppers[0].micro_batch.backwards > 2 * self.engine.settings.size:
-            habits.warn_of_waiting_for_sync()
+        for stepper in steppers:  # A loop that waits for this before it steps would never step.
+            if len(stepper.micro_batch.inputs) > 2 * self.engine.settings.size or (
+                len(steppers) == 1 and stepper.micro_batch.batches
+            ):
+                stepper.require_one_batch()
         current = [s for s in steppers if s.window.reached and not s.awaits_zero_grad]
         if not current:
             in_use = [s for s in steppers if s.window not in self.engine.units.idle]
@@ -194,20 +222,19 @@ class LoopAdapter:
     def is_filler(self, features: Iterable[Tensor]) -> bool:
         """Whether they come from a filler. Without a graph, the newest batch is theirs."""
         if not torch.is_grad_enabled():
-            newest = max(self.batches.running, key=lambda each: each.drawn_at, default=None)
-            return newest is not None and newest.newest.filler
-        origin = self.batches.behind(features)
-        readings = [found for s in self.steppers if (found := s.follower.read(origin))]
-        return bool(readings) and all(reading.filler for reading in readings)
+            batch = self.draws.in_use
+            return batch is not None and batch.filler and not self.draws.loop_is_over
+        calls = self.origins.behind(features)
+        readings = [found for s in self.steppers if (found := s.follower.read(calls))]
+        return bool(readings) and all(reading.batch.filler for reading in readings)
 
-    def _read_batches(self, loss: Tensor) -> dict[Stepper, Reading]:
-        origin, settings, readings = self.batches.behind([loss]), self.engine.settings, {}
+    def _read_batches(self, calls: Calls) -> dict[Stepper, Reading]:
+        readings = {}
         for stepper in self.steppers:
-            if reading := stepper.follower.read(origin):
+            reading = stepper.follower.read(calls)
+            stepper.follower.require_certain(reading, calls, stepper.room)
+            if reading:
                 readings[stepper] = reading
-            if settings.weighted:
-                stepper.follower.warn_of_doubt(origin, reading, counts=settings.size > 1)
-        self.batches.note_loss([*origin.batches, *(each.batch for each in readings.values())])
         return readings
 
     def _weigh(self, weight: object) -> Number:
@@ -224,45 +251,30 @@ class LoopAdapter:
         if not (again and any(stepper.micro_batch.backwards for stepper in self.steppers)):
             self._given = weight, version, self.engine.numbers.weight(weight)
         if earlier is not None:
-            require_same(earlier, self._given[2], strictly=self.engine.settings.weighted)
+            require_same(earlier, self._given[2])
         return self._given[2]
 
-    # What prepared loaders report
-
-    def batch_drawn(self, current: Pass) -> None:
-        if any(stepper.follower.source is current.source for stepper in self.steppers):
-            self._just_closed = None
-
-    def pass_ended(self, current: Pass, exhausted: bool) -> None:
-        stepped = [s for s in self.steppers if s.follower.stepped_during(current)]
-        current.stepped = bool(stepped)
-        self.batches.end(current, exhausted)
-        self.batch_drawn(current)
-        unfinished = [s for s in self.steppers if s.window.ended.micro_batches]
-        if not exhausted and any(s.follower.was_cut_short(current) for s in unfinished):
-            habits.warn_of_shorter_loader()
-        # The loop passed over the last batch, or stepped on it more than once.
-        measured = current.resumed and not stepped and current.evaluated is not None
-        ends = exhausted and not measured
-        unfinished = [s for s in unfinished if ends and s.follower.ends_with(current)]
-        if any(stepper.edits_gradients for stepper in unfinished):
-            habits.warn_of_missed_edit(left_open=True)
-        elif unfinished:
-            if self._reads_sync:
-                habits.warn_of_missed_sync()
-            self.close_early(unfinished)
-        for stepper in stepped:
-            stepper.schedulers.forget()  # a scheduler that ticks once per epoch is right as it is
+    def _loader_ran_out(self, current: Pass) -> None:
+        """The loop may have passed over the last batch, or stepped on it more than once."""
+        following = [s for s in self.steppers if s.follower.ends_with(current)]
+        # An edit cannot be repeated, so such a window goes on in the next epoch.
+        closing = [s for s in following if s.window.ended.micro_batches]
+        if closing and not any(stepper.edits_gradients for stepper in closing):
+            self.close_early(closing)
+        for stepper in self.steppers if self.draws.stepped_during(current) else following:
+            stepper.other_schedulers.forget()  # one that ticks once per epoch is right as it is
 
     # Setting up
 
     def add_optimizer(self, optimizer: Optimizer) -> Stepper:
-        self.steppers.append(Stepper(self.engine, self.engine.add_window(optimizer), self.batches))
+        self.steppers.append(Stepper(self.engine, self.engine.add_window(optimizer), self.draws))
+        self.draws.has_optimizer = True
         return self.steppers[-1]
 
     def remove_optimizer(self, stepper: Stepper) -> None:
         self.engine.remove_window(stepper.window)
         self.steppers.remove(stepper)
+        self.draws.has_optimizer = bool(self.steppers)
         if not any(other.window.phase is Phase.OPEN for other in stepper.sharers):
             self.engine.discard(stepper.window, set_to_none=True)
 
@@ -286,8 +298,8 @@ class LoopAdapter:
                 )
 
     def after_load(self) -> None:
-        self._just_closed, self.looks = None, Looks()
-        self.others.start_over()
+        self._just_closed, self.cut_short = None, False
+        self.draws.after_load(any(stepper.steps for stepper in self.steppers))
 
     def resize(self, accumulate: Accumulate) -> None:
         self.accumulate, self.manual = accumulate, accumulate == "manual"

@@ -68,6 +68,9 @@ class _Evaluations:
             self._loss = engine.updater.step_with(window, self._evaluate)
         except _Skip:
             undo()
+        except BaseException:
+            engine.torn = True
+            raise
         if not (self._verdicts or self._called):
             name = type(window.optimizer).__name__
             raise ValueError(f"{name} never called its closure. Call step() bare.")

@@ -10,6 +10,13 @@ from halfstep._step.saving import Saved
 
 
 def capture(loop: LoopAdapter) -> dict[str, Any]:
+    unstepped = any(s.window.reached and not s.awaits_zero_grad for s in loop.steppers)
+    if loop.engine.torn or (loop.cut_short and unstepped):
+        raise ValueError(
+            "The run was interrupted in the middle of an update, which no checkpoint can go on "
+            "from. Resume from the last one. To stop at any time, note the signal in a handler, "
+            "and save at the end of the loop's body."
+        )
     places = {
         parameter: [index, at]
         for index, stepper in enumerate(loop.steppers)
@@ -30,9 +37,7 @@ def capture(loop: LoopAdapter) -> dict[str, Any]:
             | {"clips": listed(stepper.clips), "usual_clips": listed(stepper.usual_clips)}
             for stepper in loop.steppers
         ],
-        "batch_drawn": any(stepper.follower.has_new_batch() for stepper in loop.steppers),
-        "batches_held": any(stepper.follower.holds_batches() for stepper in loop.steppers),
-        "trains_on": [[each.trains, each.drawn_ahead] for each in loop.batches.sources],
+        "trains_on": [[each.trains, each.ahead, each.skips] for each in loop.draws.sources],
     }
 
 
@@ -62,21 +67,19 @@ def restore(loop: LoopAdapter, own_state: Mapping[str, Any], saved: Saved) -> li
         stepper.load_state_dict(own)
         stepper.clips = list(map(clip_from, own["clips"]))
         stepper.usual_clips = list(map(clip_from, own["usual_clips"]))
-    for source, flags in zip(loop.batches.sources, state.get("trains_on", ()), strict=False):
-        source.trains, source.drawn_ahead = map(bool, flags)
+    for source, flags in zip(loop.draws.sources, state.get("trains_on", ()), strict=False):
+        source.trains, source.ahead, source.skips = map(bool, [*flags, False][:3])
     loop.after_load()
     if state.get("batches_held"):
-        notes.append("the loop held batches that it had drawn ahead or kept, which are left out")
+        notes.append("the release that saved it left out batches that the loop had drawn ahead")
     if not loop.manual and any(s.window.reached and not s.awaits_zero_grad for s in steppers):
         notes.append("it was saved after a backward, so optimizer.step() is still to be called")
-    elif state["batch_drawn"] and not any(s.micro_batch.backwards for s in steppers):
-        notes.append("it was saved before the backward of a batch, which will be left out")
     return notes
 
 
 def way_back(loop: LoopAdapter) -> Callable[[], None]:
     owners = [loop, *loop.steppers, *(stepper.follower for stepper in loop.steppers)]
-    owners += loop.batches.sources
+    owners += [loop.draws, *loop.draws.sources]
     fields = [(owner, dict(vars(owner))) for owner in owners]
     undo_engine = saving.way_back(loop.engine)
 

@@ -7,6 +7,9 @@ from torch.optim import Optimizer
 
 from halfstep._errors import HalfstepError
 from halfstep._loop.stepper import Stepper
+from halfstep._protocols import Collectives
+from halfstep._ranks.exchange import exchange
+from halfstep._step.window import Window
 from halfstep._typing import AnyScheduler
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -18,15 +21,16 @@ def is_scheduler(candidate: object) -> bool:
     )
 
 
-class Ticker:
+class ScheduleKeeper:
     """Makes a scheduler's calls, each once the verdict of the update before it is known."""
 
     def __init__(self, scheduler: Any, optimizer: Any = None) -> None:
         self.scheduler, self._optimizer = scheduler, None
         self.stepper: Stepper | None = None
-        self.ticked_at = 0
+        self.ticked_at = self.called_at = 0
+        """The count of updates at the latest tick, and of steps at the latest call."""
         self.held_call: Call | None = None
-        """The latest call, if it came while the window was open."""
+        """The latest call, if it is one that the loop's body makes for each update."""
         if optimizer is not None:
             self.follow(optimizer)
 
@@ -35,12 +39,12 @@ class Ticker:
         if self.stepper is None:
             self.stepper, self._optimizer = optimizer._stepper, optimizer
             self.ticked_at = optimizer.updates
-            optimizer._stepper.tickers.append(self.repeat_held_call)
+            optimizer._stepper.schedulers.append(self)
 
     def leave(self) -> None:
         self.catch_up()
         if self.stepper is not None:
-            self.stepper.tickers.remove(self.repeat_held_call)
+            self.stepper.schedulers.remove(self)
         self.stepper = self._optimizer = None
 
     def step(self, call: Call) -> None:
@@ -49,44 +53,67 @@ class Ticker:
                 "Pass this scheduler's optimizer to rt.prepare too, and the scheduler again if it "
                 "was released."
             )
-        window = self.stepper.window
-        self.held_call = call if window.ended.micro_batches else None
-        window.after_verdict(functools.partial(self._tick, self.stepper, call))
+        stepper, window = self.stepper, self.stepper.window
+        if any(call):
+            call = _agreed(stepper.engine.backend.collectives, call)
+        is_open, follower = bool(window.ended.micro_batches), stepper.follower
+        in_body = self.called_at == stepper.steps - 1 or (
+            not follower.between_epochs and (is_open or follower.source is not None)
+        )
+        # Arguments such as a metric are good for one update only.
+        self.held_call = call if in_body and (is_open or not any(call)) else None
+        self.called_at = stepper.steps
+        window.after_verdict(functools.partial(self._tick, window, call))
 
-    def repeat_held_call(self) -> None:
-        """The loop made it in vain, and now its window was closed for it."""
-        if self.held_call is not None:
-            self.step(self.held_call)
+    def repeat_call(self, steps: int) -> None:
+        """The loop will not get to make its usual call for this update. It had taken `steps`."""
+        stepper, call = self.stepper, self.held_call
+        if stepper and call and (self.called_at == steps or stepper.follower.source is not None):
+            stepper.window.after_verdict(functools.partial(self._tick, stepper.window, call))
 
     def catch_up(self) -> Any:
         if self.stepper is not None:
             self.stepper.window.catch_up()
         return self.scheduler
 
-    def _tick(self, stepper: Stepper, call: Call) -> None:
-        if stepper.window.updates != self.ticked_at:
-            self.ticked_at = stepper.window.updates
+    def _tick(self, window: Window, call: Call) -> None:
+        if window.updates != self.ticked_at:
+            self.ticked_at = window.updates
             self.scheduler.step(*call[0], **call[1])
-            stepper.schedulers.allow()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy follows the copy of the optimizer."""
-        return Ticker, (self.catch_up(), self._optimizer)
+        return ScheduleKeeper, (self.catch_up(), self._optimizer)
+
+
+def _agreed(ranks: Collectives, call: Call) -> Call:
+    """Each rank may pass its own metric, and all must act on the mean."""
+    if ranks.world_size == 1:
+        return call
+    calls = exchange(ranks, "scheduler.step", call)
+
+    def mean(own: Any, values: list[Any]) -> Any:
+        if all(value == values[0] for value in values):
+            return own
+        return sum(map(float, values)) / len(values)
+
+    args = tuple(mean(own, [each[0][at] for each in calls]) for at, own in enumerate(call[0]))
+    return args, {key: mean(own, [each[1][key] for each in calls]) for key, own in call[1].items()}
 
 
 class PreparedScheduler(AnyScheduler):
-    _ticker: Ticker
+    _keeper: ScheduleKeeper
 
     def __init__(self, scheduler: Any) -> None:
-        vars(self)["_ticker"] = Ticker(scheduler)
+        vars(self)["_keeper"] = ScheduleKeeper(scheduler)
 
     @property
     def scheduler(self) -> Any:
-        return self._ticker.catch_up()
+        return self._keeper.catch_up()
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         """Tick if the optimizer has applied an update since the last tick."""
-        self._ticker.step((args, kwargs))
+        self._keeper.step((args, kwargs))
 
     def get_last_lr(self) -> Any:
         return self.scheduler.get_last_lr()
@@ -103,14 +130,14 @@ class PreparedScheduler(AnyScheduler):
     if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
         def __getattr__(self, name: str) -> Any:
-            if name in ("_ticker", "scheduler") or name.startswith("__"):
+            if name in ("_keeper", "scheduler") or name.startswith("__"):
                 raise AttributeError(name)
             return getattr(self.scheduler, name)
 
         def __setattr__(self, name: str, value: Any) -> None:
             if name == "scheduler":
-                self._ticker.catch_up()
-                self._ticker.scheduler = value
+                self._keeper.catch_up()
+                self._keeper.scheduler = value
             else:
                 setattr(self.scheduler, name, value)
 

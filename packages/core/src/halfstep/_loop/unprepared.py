@@ -1,97 +1,80 @@
-"""Notices optimizers and schedulers that take part in the loop without having been prepared."""
+"""Stops optimizers and schedulers that take part in the loop without having been prepared."""
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from halfstep._loop import habits
-from halfstep._shards import is_sharded, local_part
+from halfstep._loop import mistakes
+from halfstep._step import bare_step
 from halfstep._step.backward import nodes_behind
 from halfstep._step.engine import Engine
 from halfstep._step.window import Window
 
 
 class OtherOptimizers:
-    """Sees parameters move that get gradients from `rt.backward` and have no prepared optimizer.
-
-    It looks at the 1st, 2nd, 4th, 8th... backward, and reads only if there are such parameters.
-    """
+    """Refuses the step of any optimizer on gradients that only a prepared one can use."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self.in_models: list[Tensor] = []
-        """The prepared models' parameters. Autograd's graph shows any others."""
-        self.some_are_narrow = False
-        """Whether some of those are in 16 bits, in which another optimizer would lose updates."""
-        self.start_over()
+        self._engine, self._backwards = engine, 0
+        self._ours: Any = WeakTensorKeyDictionary()
+        self._in_models: list[Tensor] = []
+        self._some_are_narrow = False
 
-    def start_over(self) -> None:
-        self._backwards = 0
-        self._sums: dict[Tensor, float] = {}
+    def track(self, parameters: list[Tensor], narrow: bool, reduced: bool) -> None:
+        """The prepared models'. Some may train in 16 bits, or need to be reduced over the ranks."""
+        self._in_models, self._some_are_narrow, self._backwards = parameters, narrow, 0
+        staying = [p for p in parameters if reduced or p in self._ours]
+        self._ours.clear()
+        if staying:
+            self._claim(staying)
 
     def after_backward(self, loss: Tensor) -> None:
-        engine = self._engine
-        self._backwards += 1
-        if self._backwards.bit_count() > 1:
+        """It looks at the 1st, 2nd, 4th, 8th... for the parameters that get gradients."""
+        if self._some_are_narrow or not self._any_step_is_right():
+            self._backwards += 1
+            if self._backwards.bit_count() == 1:
+                self._claim([n.variable for n in nodes_behind([loss]) if hasattr(n, "variable")])
+                self._claim([p for window in self._engine.windows for p in window.parameters()])
+                self._claim([p for p in self._in_models if p.grad is not None])
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if self._engine.updater.at_work:
             return
-        if not engine.windows:
-            habits.warn_of_unprepared_optimizer("No optimizer has been prepared")
-            return
-        owned = {parameter for window in engine.windows for parameter in window.parameters()}
-        leaves = (getattr(node, "variable", None) for node in nodes_behind([loss]))
-        loose = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and _has_values(leaf)]
-        others = {p: None for p in (*self.in_models, *loose) if p.grad is not None}
-        others = {p: None for p in (*others, *self._sums) if p not in owned}
-        # Values, since a fused optimizer leaves no other sign.
-        local = map(local_part, others)
-        sums = engine.numbers.read([engine.numbers.tensor(p.detach().sum().float()) for p in local])
-        before, self._sums = self._sums, dict(zip(others, sums, strict=True))
-        if moved := [p for p, was in before.items() if self._sums.get(p, was) != was]:
-            shape = tuple(moved[0].shape)
-            habits.warn_of_unprepared_optimizer(
-                f"A parameter of shape {shape} gets gradients and changes, though no prepared "
-                "optimizer has it"
-            )
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        ours = [p for p in parameters if p.grad is not None and p in self._ours]
+        loses_bits = self._some_are_narrow and any(p.element_size() == 2 for p in ours)
+        if ours and (loses_bits or not self._any_step_is_right()):
+            name = type(optimizer).__name__
+            raise mistakes.unprepared_optimizer(f"This {name} is not what rt.prepare returned")
+
+    def _any_step_is_right(self) -> bool:
+        return self._engine.plain and self._engine.settings.max_grad_norm is None
+
+    def _claim(self, parameters: list[Tensor]) -> None:
+        self._ours.update(dict.fromkeys(parameters))
+        bare_step.watch_all_steps(self)
 
 
 class OtherSchedulers:
-    """Sees one optimizer's learning rates move when no prepared scheduler moved them."""
+    """Sees the learning rates of an optimizer move that has no prepared scheduler."""
 
     def __init__(self, window: Window) -> None:
         self._window = window
         self._rates: list[Any] | None = None
-
-    def allow(self) -> None:
-        """A prepared scheduler has ticked."""
-        if self._rates is not None:
-            self._note()
-
-    def _note(self) -> None:
-        rates = (group.get("lr") for group in self._window.optimizer.param_groups)
-        self._rates = [(id(r), r._version) if isinstance(r, Tensor) else r for r in rates]
 
     def forget(self) -> None:
         self._rates = None
 
     def check(self, may_tick_per_micro_batch: bool) -> None:
         """Call it as a micro-batch ends. A change after an applied update may well be right."""
-        before = self._rates
-        self._note()
-        if before is None or before == self._rates or len(before) != len(self._rates or ()):
-            return
+        groups, before = self._window.optimizer.param_groups, self._rates
         # Schedulers leave this key. A rate that the loop sets by hand is the loop's own affair.
-        if "initial_lr" in self._window.optimizer.param_groups[0]:
-            result = self._window.last_step
-
-            def judge() -> None:
-                if result.status != "applied" or may_tick_per_micro_batch:
-                    habits.warn_of_unprepared_scheduler()
-
-            self._window.after_verdict(judge)
-
-
-def _has_values(parameter: Tensor) -> bool:
-    """Sharding frees the copy of a parameter that it gathered for the backward."""
-    if parameter.grad is None or is_sharded(parameter):
-        return False
-    return type(parameter) is not nn.Parameter or parameter.untyped_storage().nbytes() > 0
+        if "initial_lr" not in groups[0]:
+            return
+        rates = (group.get("lr") for group in groups)
+        self._rates = now = [(id(r), r._version) if isinstance(r, Tensor) else r for r in rates]
+        moved = before is not None and before != now[: len(before)]
+        if moved and (may_tick_per_micro_batch or self._window.last_step.status != "applied"):
+            raise mistakes.unprepared_scheduler()

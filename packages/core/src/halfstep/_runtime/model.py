@@ -18,6 +18,7 @@ from halfstep._runtime.peers import Peers
 from halfstep._runtime.weights import explain_mixed_dtypes
 from halfstep._runtime.wiring import Wiring
 from halfstep._shards import is_sharded
+from halfstep._tree import tensors_in
 from halfstep.backends._repair import follow
 from halfstep.backends._shard_options import SHARDING
 
@@ -84,10 +85,16 @@ class _Link:
         loop, wiring = self.job
         if training := torch.is_grad_enabled():
             wiring.before_forward()
+            loop.engine.gathers.loss_is_due = True
         outputs = self._compute(function, args, kwargs)
-        if loop.batches.time:
+        engine = loop.engine
+        if loop.traces_inputs:
             evaluating = not training and wiring.trains(self.module)
-            loop.batches.note_call((args, kwargs), outputs, evaluating)
+            loop.origins.note_call((args, kwargs), outputs, evaluating)
+        # An accelerator's own kernels sum in fp32, and hooks on every node would hold it up.
+        if training and engine.plain and not (engine.numbers.asynchronous or self.backend.lazy):
+            for tensor in tensors_in(outputs) if self.backend.precision != "fp32" else ():
+                engine.plain_backwards.cover(tensor.grad_fn)
         return outputs
 
     def run_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

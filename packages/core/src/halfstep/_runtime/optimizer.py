@@ -87,7 +87,7 @@ class PreparedOptimizer(AnyOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state_dict)
-        self._stepper.schedulers.forget()
+        self._stepper.other_schedulers.forget()
 
     def train(self) -> None:
         getattr(self._stepper.window.optimizer, "train", lambda: None)()

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 from torch.optim import LBFGS, Optimizer
+from torch.utils.data import DataLoader
 
 from halfstep._checkpoint.job import Job
-from halfstep._data.loader import PreparedLoader, is_loader
+from halfstep._data.loader import PreparedLoader
 from halfstep._loop.adapter import Accumulate
 from halfstep._loop.closure import cannot_accumulate
-from halfstep._loop.feed import Feed
 from halfstep._loop.in_backward import refuse_what_it_cannot_do, updates_in_backward
 from halfstep._loop.scheduler import PreparedScheduler, is_scheduler
 from halfstep._runtime.keep_fp32 import check_patterns
@@ -40,7 +40,6 @@ class Preparer:
         self.wiring = Wiring(job, options.keep_fp32, options.shard, options.weights, passes)
         # Keyed by id, and each entry keeps its original alive.
         self._prepared: dict[int, tuple[Any, Any]] = {}
-        self._feeds: dict[PreparedLoader, Feed] = {}
 
     def prepare(
         self, objects: Sequence[Any], close_window: bool | None, split: bool | None
@@ -49,7 +48,7 @@ class Preparer:
         new = {id(each): each for each in originals if id(each) not in self._prepared}
         new.pop(id(None), None)
         self._check(list(new.values()))
-        loaders = [each for each in originals if is_loader(each)]
+        loaders = [each for each in originals if isinstance(each, DataLoader)]
         for name, value in ("close_window", close_window), ("split", split):
             if value is not None and not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}.")
@@ -69,7 +68,7 @@ class Preparer:
         prepared = [None if each is None else self._prepared[id(each)][1] for each in originals]
         for each in prepared:
             if close_window is not None and isinstance(each, PreparedLoader):
-                self._feeds[each].source.closes_windows = close_window
+                each._source.closes_windows = close_window
         self._join()
         return prepared
 
@@ -119,9 +118,7 @@ class Preparer:
         """Refuse what cannot work, before anything is changed."""
         job = self.job
         for each in objects:
-            if not (
-                isinstance(each, (nn.Module, Optimizer)) or is_scheduler(each) or is_loader(each)
-            ):
+            if not (isinstance(each, (nn.Module, Optimizer, DataLoader)) or is_scheduler(each)):
                 raise TypeError(
                     "prepare takes models, optimizers, schedulers and data loaders, each as its "
                     f"own argument, not {type(each).__name__}. Wrap other sources of batches in "
@@ -155,12 +152,11 @@ class Preparer:
         if is_scheduler(original):
             job.schedulers.append(PreparedScheduler(original))
             return job.schedulers[-1]
-        feed = Feed(job.loop)
-        loader = PreparedLoader(original, job.backend, feed, split, job.loop.engine.layout)
+        loader = PreparedLoader(
+            original, job.backend, job.loop.draws, split, job.loop.engine.layout
+        )
         loader._agree_on_length()  # now, since a schedule may be sized by it
         job.loaders.append(loader)
-        job.loop.batches.sources.append(feed.source)
-        self._feeds[loader] = feed
         return loader
 
     def _unwrap(self, prepared: Any) -> None:
@@ -175,16 +171,15 @@ class Preparer:
             prepared._release()
         elif isinstance(prepared, PreparedScheduler):
             job.schedulers.remove(prepared)
-            prepared._ticker.leave()
+            prepared._keeper.leave()
         else:
             job.loaders.remove(prepared)
-            self._feeds.pop(prepared).release()
-            prepared._stop_workers()
+            prepared._release()
 
     def _join(self) -> None:
         for scheduler in self.job.schedulers:
             if entry := self._prepared.get(id(_original(scheduler.optimizer))):
-                scheduler._ticker.follow(entry[1])
+                scheduler._keeper.follow(entry[1])
         self.wiring.join()
         self.job.note_settings()
 

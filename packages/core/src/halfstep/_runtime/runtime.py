@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep._checkpoint.job import Job
-from halfstep._data.metrics import Metrics
+from halfstep._data.metrics import gather_for_metrics
 from halfstep._errors import HalfstepError
 from halfstep._loop import clips
 from halfstep._loop.adapter import Accumulate, LoopAdapter
@@ -112,7 +112,6 @@ class Runtime:
             upcast_outputs=upcast_outputs,
         )
         self._preparer = Preparer(self._job, options, guard_was_asked=bool(skip_nonfinite))
-        self._metrics = Metrics(self._streams, self.device)
         self._checkpoints: Checkpointer | None = None
         if self.is_main and (caveat := self._backend.caveat()):
             logging.getLogger("halfstep").warning(caveat)
@@ -181,6 +180,7 @@ class Runtime:
         return unwrap(model)
 
     def autocast(self) -> AbstractContextManager[Any]:
+        self._loop.engine.gathers.loss_is_due = True
         return self._backend.autocast()
 
     def checkpoint(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -328,9 +328,7 @@ class Runtime:
         if grad:
             return gathers.gather(value, pad, self._loop.is_filler(tensors_in(value)))
         gathered = Gather(self._streams, self.device, pad).run(value)
-        if grad is None:
-            gathers.warn_of_lost_gradient(value)
-        return gathered
+        return gathers.kept_out_of_losses(gathered, value) if grad is None else gathered
 
     def gather_objects(self, value: T) -> list[T]:
         return operations.gather_objects(self._backend.collectives, value)
@@ -348,7 +346,7 @@ class Runtime:
     def gather_for_metrics(self, value: object, *, pad: float | None = None) -> Any: ...
     def gather_for_metrics(self, value: Any, *, pad: float | None = None) -> Any:
         """Like `gather`, without the repeats that even out a prepared loader's last round."""
-        return self._metrics.gather(self._job.loaders, value, pad)
+        return gather_for_metrics(self._loop.draws, self._streams, self.device, value, pad)
 
     # Checkpoints
 
@@ -408,6 +406,7 @@ class Runtime:
             if self._checkpoints is not None:
                 self._checkpoints.wait()
         finally:
+            self._loop.others.track([], narrow=False, reduced=False)
             self._backend.collectives.close()
 
     @contextmanager

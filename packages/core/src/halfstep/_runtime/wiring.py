@@ -178,12 +178,11 @@ class Wiring:
         self._connect()
         engine.note_gradients(untouched)
 
-        job.loop.others.in_models = [p for module in self._models for p in module.parameters()]
-        job.loop.others.some_are_narrow = self._weights != "keep" and any(
-            map(_trains_in_16_bits, job.loop.others.in_models)
-        )
-        job.loop.others.start_over()
-        live = {*chain(*self._groups()), *job.loop.others.in_models}
+        in_models: list[Tensor] = [p for module in self._models for p in module.parameters()]
+        narrow = self._weights != "keep" and any(map(_trains_in_16_bits, in_models))
+        reduces = self._several_ranks and self.distribute == job.backend.distribute
+        job.loop.others.track(in_models, narrow, reduces)
+        live = {*chain(*self._groups()), *in_models}
         self._trained = {p for p in live if p.requires_grad or p in self._trained}
         self._outline = Outline(self._groups(), self._models, self._several_ranks)
         self._outline.allow_for(self._trained)

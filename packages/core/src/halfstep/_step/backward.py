@@ -52,6 +52,51 @@ def dropping_gradients(counts: Truth, slots: Iterable[Any]) -> Iterator[None]:
 
 
 @contextmanager
+def without_gradients_from(nodes: Iterable[Any]) -> Iterator[None]:
+    """Surrounds a backward, in which these nodes get zeros."""
+
+    def hook(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        return tuple(_select(False, gradient) for gradient in gradients)
+
+    with ExitStack() as stack:
+        for node in nodes:
+            stack.callback(node.register_prehook(hook).remove)
+        yield
+
+
+class PlainBackwards:
+    """Gives a plain `loss.backward()` what the backend puts around those that the engine runs.
+
+    Autograd resets a thread's state after each node, so each node enters that context itself.
+    """
+
+    def __init__(self, during_backward: Callable[[], Any]) -> None:
+        self._during_backward = during_backward
+        self.by_the_engine = False
+
+    def cover(self, node: Any) -> None:
+        if node is None or self in node.metadata:
+            return
+        node.metadata[self] = entered = []
+        earlier = node.next_functions  # A hook that held its own node would keep the graph alive.
+
+        def enter(_: object) -> None:
+            if not self.by_the_engine:
+                for each, _ in earlier:
+                    if each is not None and each.next_functions:
+                        self.cover(each)
+                entered.append(self._during_backward())
+                entered[-1].__enter__()
+
+        def leave(*_: object) -> None:
+            if entered:
+                entered.pop().__exit__(None, None, None)
+
+        node.register_prehook(enter)
+        node.register_hook(leave)
+
+
+@contextmanager
 def dropping_afterwards(counts: Tensor, slots: Iterable[Any], rounding: Rounding) -> Iterator[None]:
     """The same in one call of the kernels, for slots that hold no earlier gradient."""
     yield

@@ -5,16 +5,43 @@ twentieth of a small model's step. On a torch that arranges this otherwise, it r
 """
 
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer, lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 _TORCH = vars(sys.modules[Optimizer.__module__])
-_GLOBAL_HOOKS = [_TORCH.get(f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post")]
+_BEFORE_ANY, _AFTER_ANY = (
+    _TORCH.get(f"_global_optimizer_{when}_hooks", {0: print}) for when in ("pre", "post")
+)
 _WRAPPER = Optimizer.profile_hook_step(print).__code__
 _is_profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
+
+
+_watchers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def watch_all_steps(watcher: Any) -> None:
+    """While it lives, its `before_step` gets each optimizer that steps through torch's wrapper.
+
+    The one hook stays, since the collector could remove it while torch goes through the hooks.
+    """
+    if _tell_watchers not in _BEFORE_ANY.values():
+        register_optimizer_step_pre_hook(_tell_watchers)
+    _watchers.add(watcher)
+
+
+def _tell_watchers(optimizer: Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling():
+        for watcher in list(_watchers):
+            watcher.before_step(optimizer)
+
+
+def _has_global_pre_hooks() -> bool:
+    return not {*_BEFORE_ANY.values()} <= {_tell_watchers}
 
 
 def has_torchs_step(optimizer: Optimizer) -> bool:
@@ -27,7 +54,7 @@ def has_hooks(optimizer: Optimizer) -> bool:
 
 
 def has_pre_hooks(optimizer: Optimizer) -> bool:
-    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", True) or _GLOBAL_HOOKS[0])
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", True) or _has_global_pre_hooks())
 
 
 def unwrapped(optimizer: Optimizer) -> Callable[..., Any] | None:
@@ -45,7 +72,7 @@ def run_as_step(function: Callable[..., Any], optimizer: Any, *args: Any) -> Non
     """Hooks, schedulers and the profiler take the call for the optimizer's own `step`."""
     if "step" in vars(optimizer):
         optimizer._opt_called = True
-    if has_hooks(optimizer) or any(_GLOBAL_HOOKS) or _is_profiling():
+    if has_hooks(optimizer) or _AFTER_ANY or _has_global_pre_hooks() or _is_profiling():
         function = Optimizer.profile_hook_step(function)
     function(optimizer, *args)
 

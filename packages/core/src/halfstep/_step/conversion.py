@@ -45,6 +45,7 @@ def deal(
         factors = [to_ours * to_weights * _worth(rank, index, len(ranks), read) for rank in ranks]
         dealt: dict[str, Any] = dict(saved[0], unscaled=None, placeholders=[])
         dealt["reached"] = any(each["reached"] for each in saved)
+        dealt["spoiled"] = min(each.get("spoiled", 0.0) for each in saved)
         if ends_micro_batches:
             ended, current, dealt["reached"] = whole, NOTHING, False
         stays_sharded = any(optional(each, "always_reduces") for each in window.reducers)

@@ -25,8 +25,14 @@ from halfstep._step.numbers import Numbers, Truth, is_known, nonzero, where
 from halfstep._step.statistics import Statistics
 from halfstep._step.units import Units
 from halfstep._step.update import Route, Updater
-from halfstep._step.verdict import ZERO_WEIGHT, StepResult, Verdict
-from halfstep._step.window import NOTHING, Held, Tally, Unscaled, Window, clear
+from halfstep._step.verdict import (
+    FAILED,
+    NONFINITE,
+    StepResult,
+    Verdict,
+    dropped_backward,
+)
+from halfstep._step.window import NOTHING, Held, Phase, Tally, Unscaled, Window, clear
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,10 +63,18 @@ class Engine:
         self.updater = Updater(backend, self.numbers, settings.bf16_weights)
         self._overwrites_gradients = optional(backend, "overwrites_gradients")
         self._during_backward = optional(backend, "during_backward")
+        self.plain_backwards = backward.PlainBackwards(self._during_backward)
         self._one_model = True
         self._always_reducing = False
         self.backwards = 0
         """How many it has run, which keys the noise with which bf16 gradients add up."""
+        self.torn = False
+        """Whether an update or a backward was cut off at a point that no run could go on from."""
+
+    @property
+    def can_skip_together(self) -> bool:
+        """Whether all ranks read each verdict, so that one of them can have an update skipped."""
+        return self.settings.guard or self.backend.collectives.world_size == 1
 
     @property
     def plain(self) -> bool:
@@ -83,6 +97,8 @@ class Engine:
         for window in windows:
             if window.unscaled is not None:
                 self._scale_again(window, window.unscaled)
+            if window.spoiled and not (window.ended.micro_batches or window.reached):
+                window.spoiled = 0.0  # The loop has gone on, and nothing was lost.
         if self.watch.active:
             self.watch.loss(loss)
         # Gradients that are set aside would miss a reduction that starts now.
@@ -97,9 +113,20 @@ class Engine:
         scaled = self.numbers.times(loss, factor)
 
         copying = backward.copying_new_gradients if self._overwrites_gradients() else nullcontext
-        with self._during_backward(), copying(windows):
-            reached = self._backward(scaled, weight, last, gathers, options)
-        self.backwards += 1
+        self.plain_backwards.by_the_engine = True
+        try:
+            with self._during_backward(), copying(windows):
+                reached = self._backward(scaled, weight, last, gathers, options)
+        except BaseException as error:
+            self._drop_failed_backward(reduced=last or self._always_reducing)
+            self.torn = not isinstance(error, Exception) and any(
+                w.ended != NOTHING for w in windows if w.spoiled
+            )
+            raise
+        finally:
+            self.plain_backwards.by_the_engine = False
+        self.backwards, self.torn = self.backwards + 1, False
+        self.gathers.loss_is_due = bool(options.get("retain_graph") or options.get("create_graph"))
         for window in windows:
             if not window.reached:
                 window.current, window.reached = tally, window in reached
@@ -118,19 +145,27 @@ class Engine:
         window.forget_micro_batch()
         window.last_step = StepResult(self.scaler.get_scale())
 
-    def close(self, window: Window, give_loss: bool = False) -> None:
-        """Update, or skip. With `give_loss`, the optimizer gets a closure for the window's loss."""
+    def close(
+        self, window: Window, give_loss: bool = False, objection: Exception | None = None
+    ) -> None:
+        """Update, or skip. With `give_loss`, the optimizer gets a closure for the window's loss.
+
+        An `objection` is raised in place of an update, and does not concern a skip.
+        """
         self._need_the_scale()
         window.catch_up()  # the scheduler may owe a tick for the last update
         guard, limit = self.settings.guard, self.settings.max_grad_norm
         verdict, gradients = self.judge(window)
-        own_weight, route = window.ended.weight, self.updater.route(window)
+        own_weight, route = window.spoiled or window.ended.weight, self.updater.route(window)
         self.reopen(window)  # now, so that a loop which catches the optimizer's error can go on
+        window.spoiled = 0.0
+        if objection and not self._read(verdict).reason_to_skip(guard):
+            raise objection
 
         if self.backend.dry_run() or not self._may_skip(own_weight, verdict):
             reason = None
-        elif is_known(verdict.weight) and not verdict.weight:
-            reason = ZERO_WEIGHT
+        elif is_known(verdict.weight) and verdict.weight <= 0:
+            reason = verdict.reason_to_skip(guard)
         elif self.updater.can_skip_on_device(route) and not self.watch.is_about_to_trace():
             self._update_ahead_of_the_verdict(route, verdict, gradients)
             return
@@ -139,7 +174,9 @@ class Engine:
             reason = verdict.reason_to_skip(guard)
         if reason is None:
             closure = (lambda: verdict.loss / nonzero(verdict.weight),) if give_loss else ()
+            self.torn = True
             self.updater.step(route, gradients, verdict.factor(limit), *closure)
+            self.torn = False
         self.finish(window, verdict, reason)
 
     def judge(self, window: Window) -> tuple[Verdict, Gradients]:
@@ -191,7 +228,9 @@ class Engine:
                 "weight must be finite and at least 0, and one on the device was not. "
                 "Its window was skipped."
             )
-        judged = self.settings.guard and reason != ZERO_WEIGHT
+        if reason and FAILED < verdict.weight < 0:
+            raise dropped_backward()
+        judged = self.settings.guard and reason in (None, NONFINITE)
         at_floor = self.scaler.at_floor()
         if self.units.scaling:
             self.units.window_closed(window, bool(reason) if judged and not backed_off else None)
@@ -323,10 +362,12 @@ class Engine:
         """The gradients' norm and the window's tally, over all ranks and equal on each."""
         device, ranks = self.backend.device, self.backend.collectives
         own = window.ended.plus(window.current)
+        if window.spoiled and self.can_skip_together:
+            own = own._replace(weight=window.spoiled)
         if ranks.world_size == 1:
             return (None if gradients is None else norm(gradients.local, device)), own
         square = 0.0 if gradients is None else gradients.square_share(device, ranks.world_size)
-        if ranks.rank % self.layout.tensor:
+        if ranks.rank % self.layout.tensor and not window.spoiled:
             own = NOTHING  # its group's first rank counts it
         terms = torch.stack([self.numbers.tensor(n) for n in (square, own.weight, own.loss)])
         square, weight, loss = ranks.all_reduce(terms, "sum")
@@ -363,8 +404,28 @@ class Engine:
         window.spent = False
         window.fingerprint = 0 if set_to_none or self.plain else window.take_fingerprint()
 
+    def spoil(self, window: Window, cause: float) -> None:
+        """It holds gradients that must not train and cannot be taken out, so it will be skipped."""
+        clear(window.slots(), set_to_none=True)
+        window.ended, window.current = Tally(window.ended.micro_batches), Tally(int(window.reached))
+        window.unscaled, window.fingerprint = None, 0
+        window.spoiled = min(cause, window.spoiled)
+
+    def _drop_failed_backward(self, reduced: bool) -> None:
+        """`reduced` says that the ranks may have some of its gradients."""
+        for window in self.windows:
+            changed = window.hidden or window.take_fingerprint() != window.fingerprint
+            if window.set_aside is not None and not reduced:
+                self.take_back(window, keep_new=False)
+            elif reduced or not self.settings.weighted or (changed and window.phase is Phase.OPEN):
+                self.spoil(window, FAILED)
+            elif changed:
+                self.discard(window, set_to_none=True)
+
     def count_plain_backward(self, window: Window) -> None:
         """Take gradients that did not come from `add`, which is exact while `plain`."""
+        if window.spoiled and window.take_fingerprint():
+            window.spoiled = 0.0
         window.current, window.reached = Tally(1, 1.0, 1.0, math.nan), True
 
     def set_aside(self, window: Window) -> None:

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from halfstep._errors import HalfstepError, warn
+from halfstep._errors import HalfstepError
 from halfstep._protocols import Collectives
 from halfstep._ranks.exchange import exchange
 from halfstep._ranks.gather import Gather, Send
-from halfstep._ranks.leaves import TensorOutline
+from halfstep._ranks.leaves import TensorOutline, is_samples, named_leaves
 from halfstep._step.backward import nodes_behind
-from halfstep._tree import tensors_in
+from halfstep._tree import map_named, tensors_in
 
 
 class Gathers:
@@ -35,24 +35,26 @@ class Gathers:
         """During `rt.backward`, the numbers of the gathers that it could see."""
         self._stand_ins: dict[int, Tensor] = {}
         """A zero that depends on the gather, for each to which this rank gave no rows."""
-        self._warned = False
+        self.loss_is_due = True
+        """False from a backward that frees its graph until the next forward."""
 
     def gather(self, x: Any, pad: float | None, filler: bool) -> Any:
         self.in_use = self.ranks.world_size > 1
         fillers = exchange(self.ranks, _WithGradients.operation, filler)
         return _WithGradients(self.ranks, self._device, pad, gathers=self, fillers=fillers).run(x)
 
-    def warn_of_lost_gradient(self, x: Any) -> None:
-        """Losses and metrics have one number for a batch or a sample, and features a vector."""
-        if self._warned or not torch.is_grad_enabled():
-            return
-        if features := [each for each in tensors_in(x) if each.requires_grad and each.ndim > 1]:
-            self._warned = True
-            warn(
-                f"rt.gather was given a tensor of shape {tuple(features[0].shape)} that needs a "
-                "gradient, but its result carries none, so a loss that uses it trains wrong. Pass "
-                "grad=True for a loss, or grad=False if you only look at the result."
-            )
+    def kept_out_of_losses(self, gathered: Any, x: Any) -> Any:
+        """`gathered`, which lacks the gradient of `x`, made so that a backward through it fails."""
+        tensors = tensors_in(x) if self.loss_is_due and torch.is_grad_enabled() else ()
+        if not any(each.requires_grad for each in tensors):
+            return gathered
+        attached = {name for name, leaf in named_leaves(x, is_samples).items() if _attached(leaf)}
+        anchor = torch.zeros((), requires_grad=True)
+
+        def mark(name: str, leaf: Any) -> Any:
+            return _NoGradient.apply(anchor, [leaf]) if name in attached else leaf
+
+        return map_named(mark, gathered, is_samples)
 
     def send(self, send: Send, flat: Tensor, gives_rows: bool) -> Tensor:
         """`send`, as a node of the graph on every rank, whether or not its own rows need one."""
@@ -121,6 +123,23 @@ class _WithGradients(Gather):
         if not self.fillers[self.collectives.rank]:
             parts = [part for part, filler in zip(parts, self.fillers, strict=True) if not filler]
         return super().join(name, parts)
+
+
+def _attached(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.requires_grad
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, boxed: list[Tensor]) -> Tensor:
+        return boxed.pop()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise HalfstepError(
+            "This loss uses a result of rt.gather, which carries no gradient back to its rows. "
+            "Pass grad=True to gather, or grad=False if the result is meant as a constant."
+        )
 
 
 class _AllGather(torch.autograd.Function):

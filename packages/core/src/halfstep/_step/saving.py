@@ -60,6 +60,7 @@ def _capture(engine: Engine, window: Window) -> dict[str, Any]:
         "ended": window.ended._asdict(),
         "current": window.current._asdict(),
         "reached": window.reached,
+        "spoiled": window.spoiled,
         "unscaled": window.unscaled and window.unscaled._asdict(),
         "gradients": by_parameter(lambda slot: None if spent else slot.grad),
         "set_aside": None
@@ -108,6 +109,7 @@ def restore(engine: Engine, saved: Saved, ends_micro_batches: bool) -> list[str]
         optional(reducer, "placeholders")().clear()
     for window, own in pairs:
         window.updates, window.reached, window.spent = own["updates"], own["reached"], False
+        window.spoiled = float(own.get("spoiled", 0.0))
         window.last_step = restored_result(own["last_step"])
         window.ended, window.current = (Tally(**on_device(own[k])) for k in ("ended", "current"))
         window.unscaled = own["unscaled"] and Unscaled(**on_device(own["unscaled"]))

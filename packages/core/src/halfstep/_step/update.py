@@ -38,6 +38,8 @@ class Updater:
         self._backend, self._numbers = backend, numbers
         self._fuses = optional(backend, "fused_optimizers") and not backend.lazy
         self._bf16_weights = bf16_weights
+        self.at_work = False
+        """Whether an optimizer that steps now does so at halfstep's call."""
 
     @functools.cached_property
     def kernels(self) -> Bf16Kernels:
@@ -78,9 +80,13 @@ class Updater:
 
     def step_with(self, window: Window, closure: Callable[[], Any]) -> Any:
         """For an optimizer that evaluates the loss itself."""
-        if self._rounds(window):
-            return self._op_by_op(window, closure)
-        return window.optimizer.step(closure)
+        self.at_work = True
+        try:
+            if self._rounds(window):
+                return self._op_by_op(window, closure)
+            return window.optimizer.step(closure)
+        finally:
+            self.at_work = False
 
     def can_skip_on_device(self, route: Route) -> bool:
         """A hook, or a step that is not torch's own, would notice an update that is then void."""
@@ -122,6 +128,7 @@ class Updater:
         if not (is_known(factor) and factor == 1.0):
             attributes["grad_scale"] = self._numbers.tensor(1.0 / factor)
         vars(optimizer).update(attributes)
+        self.at_work = True
         try:
             if route.op_by_op:
                 self._op_by_op(route.window, *args)
@@ -131,6 +138,7 @@ class Updater:
                 step = functools.partial(self._in_parts, route, factor, applies, counts)
                 bare_step.run_as_step(step, optimizer, *args)
         finally:
+            self.at_work = False
             for name in attributes:
                 delattr(optimizer, name)
         return counts

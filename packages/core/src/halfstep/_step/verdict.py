@@ -4,11 +4,16 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from halfstep._errors import HalfstepError
 from halfstep._gradients import Number
 from halfstep._step.numbers import Truth, both, where
 
 NONFINITE = "non-finite gradients"
 ZERO_WEIGHT = "zero total weight"
+FAILED_BACKWARD = "a backward failed"
+
+# The weights of a spoiled window. In a sum over the ranks, the first outweighs the second.
+FAILED, DROPPED = -math.inf, -(2.0**100)
 
 Status = Literal["applied", "accumulating", "skipped"]
 
@@ -38,6 +43,8 @@ class Verdict(NamedTuple):
         """Only for a verdict that has been read."""
         if self.applies(guard):
             return None
+        if self.weight < 0:
+            return FAILED_BACKWARD
         return ZERO_WEIGHT if self.weight == 0 else NONFINITE
 
     def factor(self, max_norm: float | None) -> Number:
@@ -45,6 +52,13 @@ class Verdict(NamedTuple):
         if max_norm is None:
             return self.multiplier
         return self.multiplier * clip_coefficient(self.norm, max_norm)
+
+
+def dropped_backward() -> HalfstepError:
+    return HalfstepError(
+        "zero_grad() came after a backward in the middle of a window, and cannot take that one "
+        "batch out of it. To leave a batch out, decide before rt.backward, and pass it weight=0."
+    )
 
 
 def clip_coefficient(norm: Number, limit: float) -> Number:
@@ -68,8 +82,9 @@ class StepResult:
 
     def _fill(self, verdict: Verdict, reason: str | None) -> "StepResult":
         self._status, self._reason, self._wait = "skipped" if reason else "applied", reason, None
-        self._grad_norm = None if reason == ZERO_WEIGHT else verdict.unclipped_norm
-        self._weight, self._loss_sum = verdict.weight, verdict.loss
+        self._grad_norm = verdict.unclipped_norm if reason in (None, NONFINITE) else None
+        self._weight = 0.0 if reason == FAILED_BACKWARD else verdict.weight
+        self._loss_sum = verdict.loss
         return self
 
     def _arrived(self) -> "StepResult":

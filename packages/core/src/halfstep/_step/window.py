@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from halfstep._gradients import Gradients, Number
 from halfstep._protocols import GradientSlot, Reducer, optional
+from halfstep._shards import local_part
 from halfstep._step.numbers import larger
 from halfstep._step.verdict import StepResult
 
@@ -77,6 +78,8 @@ class Window:
     """Whether it gave this optimizer a gradient. If not it still counts, as in one large batch."""
     unscaled: Unscaled | None = None
     spent: bool = False
+    spoiled: float = 0.0
+    """If not 0, the negative weight by which all ranks learn to skip it."""
     set_aside: dict[GradientSlot, Held] | None = None
     unsaved: dict[Tensor, int] = field(default_factory=dict)
     """After a load, the spent gradients that the checkpoint left out, with their `sparse_dim`."""
@@ -124,6 +127,11 @@ class Window:
 
     def take_fingerprint(self) -> int:
         return fingerprint(self.slots())
+
+    def has_gradients(self) -> bool:
+        """Other than zeros. It reads from the device."""
+        gradients = (slot.grad for slot in self.slots() if slot.grad is not None)
+        return any(local_part(each).to_dense().any() for each in gradients)
 
     def fingerprint_of_used(self) -> int:
         placeholders = self.placeholders()

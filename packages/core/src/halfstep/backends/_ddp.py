@@ -134,8 +134,13 @@ class DdpReducer(SoloReducer):
         self._owed = True
         # Two models' buckets could fill in different orders on different ranks.
         overlapping = last and alone and self._arm()
-        with self._tables.during_backward(last, alone):
-            yield
+        try:
+            with self._tables.during_backward(last, alone):
+                yield
+        except torch.OutOfMemoryError:
+            if overlapping:  # The other ranks wait for this one's buckets.
+                self._finish()
+            raise
         if overlapping:
             self._finish()
 

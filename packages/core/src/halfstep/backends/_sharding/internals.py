@@ -97,6 +97,13 @@ class Unit:
             for group, setting in zip(self._groups, before, strict=True):
                 group.post_forward_mesh_info = setting
 
+    def start_over(self) -> None:
+        """After a backward that raised. An older torch cannot, and would go on half way through."""
+        if hasattr(self.module, "reset_iter_state"):
+            self.module.reset_iter_state()
+        else:
+            self.module.register_forward_pre_hook(_refuse_to_go_on, prepend=True)
+
     def reduce_all_units(self) -> None:
         """What the end of a backward does."""
         self.module.set_requires_gradient_sync(True)
@@ -162,6 +169,13 @@ class Slot:
             return False
         self.record.unsharded_accumulated_grad = None
         return True
+
+
+def _refuse_to_go_on(*_: object) -> None:
+    raise HalfstepError(
+        f"On torch {torch.__version__}, a sharded model cannot go on after a backward that raised. "
+        "Restart from a checkpoint, or upgrade torch."
+    )
 
 
 def gathered_copy(record: Any) -> nn.Parameter | None:

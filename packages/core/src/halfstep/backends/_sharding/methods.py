@@ -55,7 +55,7 @@ def _run_or_repeat(method: Callable[[], Any], call: "_Call", begin: Callable[[],
     try:
         return method()
     except RuntimeError as error:
-        if call.has_begun or "mixed torch.Tensor and DTensor" not in str(error):
+        if call.has_begun or type(error) is not RuntimeError:
             raise
         begin()
         if not tensors_in(outputs := method()):  # It meant to write, and has changed only a copy.

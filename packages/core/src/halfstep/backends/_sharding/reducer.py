@@ -70,7 +70,11 @@ class ShardReducer:
                 sharding.gather_each_unit_once()
                 if reducing:
                     self._fill_gaps(stack)
-            yield
+            try:
+                yield
+            except BaseException:
+                sharding.root.start_over()
+                raise
             if reducing and has_run:
                 left = [slot.drop_zeros() or slot.grad is not None for slot in self._slots.values()]
                 self._scattered = not any(left)
