@@ -48,7 +48,7 @@ def train(slip, folder):
 @pytest.mark.parametrize(
     ("slip", "call"),
     [
-        ("passed-over batch", "the (loader|backward)"),
+        ("passed-over batch", "(the loader|backward)"),
         ("extra forward", "the forward"),
         ("twin layer", "heads.1"),
         ("wider layer", "heads.2"),

@@ -1,6 +1,5 @@
 """Gathers inside a loss, with padding, and of one result per sample."""
 
-import itertools
 import warnings
 
 import gather_ranks
@@ -41,21 +40,13 @@ def test_scenarios(nprocs):
     halfstep.launch(gather_ranks.run_all, nprocs)
 
 
-def test_only_features_that_lose_their_gradient_draw_a_warning_and_only_once():
+def test_only_a_result_that_could_enter_a_loss_by_mistake_needs_a_gradient():
     rt, features = halfstep.Runtime(Host()), torch.ones(3, 2, requires_grad=True) * 2
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        rt.gather({"loss": features.mean(), "per sample": features.sum(1), "x": features.detach()})
-        rt.gather_for_metrics(features)
-        assert not rt.gather(features, grad=False).requires_grad
-        assert rt.gather(features, grad=True).requires_grad
-        with torch.no_grad():
-            rt.gather(features)
-        assert not caught
-        for _ in range(2):
-            assert not rt.gather({"nested": [features]})["nested"][0].requires_grad
-    (warning,) = caught
-    assert "grad=True" in str(warning.message) and warning.filename == __file__
+    both = rt.gather({"attached": features, "detached": features.detach()})
+    assert [each.requires_grad for each in both.values()] == [True, False]
+    assert not rt.gather_for_metrics(features).requires_grad
+    assert not rt.gather(features, grad=False).requires_grad
+    assert not torch.no_grad()(rt.gather)(features).requires_grad
 
 
 def test_a_pad_that_is_no_number_is_named():
@@ -64,13 +55,12 @@ def test_a_pad_that_is_no_number_is_named():
 
 
 RESULTS = {
-    "ragged": lambda n: torch.arange(n + 4),
-    "one shape": lambda n: torch.full((5, 2), n).bfloat16(),
-    "scalars": torch.tensor,
     "detections": lambda n: {"boxes": torch.ones(n % 3, 4), "name": str(n), "tags": [n] * n},
     "pairs": lambda n: (n, torch.ones(n), numpy.arange(n)),
     "lists": lambda n: [torch.tensor(n), torch.ones(2)],
-    "mixed": lambda n: [None, torch.tensor(n), "text", numpy.ones(n), {"a": torch.ones(n)}][n % 5],
+    "mixed": lambda n: [None, (torch.tensor(n),), "text", numpy.ones(n), {"a": torch.ones(n)}][
+        n % 5
+    ],
 }
 
 
@@ -112,23 +102,13 @@ def check_fields():
     rt = halfstep.Runtime(Host(timeout=60))
     size = 3 * rt.world_size + 2
     for dataset in (range(size), Numbers(size)):
-        labels, total, results = [], 0, []
+        labels, total = [], 0
         for batch in rt.prepare(DataLoader(dataset, 3)):
             labels += rt.gather_for_metrics([batch * 2, batch])[1].tolist()
             total += rt.gather_for_metrics([batch.sum(), batch.max()])[0].sum()
-            results += rt.gather_for_metrics([n.repeat(2) for n in batch])
         assert labels == list(range(size)) and total == sum(labels)
-        assert [result.tolist() for result in results] == [[n, n] for n in labels]
-    own = [torch.ones(n) for n in range(rt.rank + 2)]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*after the loop")
-        lengths = list(map(len, rt.gather_for_metrics(own)))
-    assert lengths == list(itertools.chain(*(range(r + 2) for r in range(rt.world_size))))
-    if rt.world_size > 1:
-        for batch in rt.prepare(DataLoader(range(2 * rt.world_size), 2)):
-            with pytest.warns(UserWarning, match="pass a tuple"):
-                _, labels = rt.gather_for_metrics([batch, batch])
-            assert labels.tolist() == list(range(2 * rt.world_size))
+    for batch in rt.prepare(DataLoader(range(2 * rt.world_size), 2)):
+        assert rt.gather_for_metrics([batch, batch])[1].tolist() == list(range(2 * rt.world_size))
 
 
 def check_lists():

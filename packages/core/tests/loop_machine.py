@@ -134,7 +134,7 @@ class LoopMachine(RuleBasedStateMachine):
         self.position = 0  # how many batches the loop's body has had in this epoch
         self.trained_in_epoch = self.has_trained = self.resumed_at_end = self.refused = False
         self.has_stepped = self.has_clipped = self.resumed_midway = False
-        self.skipped_in_epoch = self.skipped_last = self.listed = False
+        self.skipped_in_epoch = self.skipped_last = self.listed = self.known_to_skip = False
         self.allowed_errors = []
 
     # Hypothesis leaves some rules out of each run, so the start and the end both train.
@@ -183,9 +183,9 @@ class LoopMachine(RuleBasedStateMachine):
 
     @property
     def can_save(self):
-        """Just after a skip, the batch in hand would come again, as after a save before a loss."""
+        """The first batch that a loop skips would come again, as after a save before a loss."""
         if not self.position or self.setup.drawing in IN_STEP:
-            return not self.skipped_last
+            return not self.skipped_last or (self.position and self.known_to_skip)
         # A list that outlives its epoch cannot be saved half way.
         midway = self.setup.drawing != "cached_once" and not self.on_last_batch
         return midway and not self.skipped_last
@@ -358,6 +358,7 @@ class LoopMachine(RuleBasedStateMachine):
         first_loss = not self.trained_in_epoch or self.resumed_midway
         self.position, self.trained_in_epoch = self.position + 1, True
         self.has_trained, self.resumed_at_end = True, False
+        self.known_to_skip |= self.skipped_last and self.position > 1
         self.resumed_midway = self.skipped_last = False
         # Once the loop has taken several steps on a batch, none is known to be its last.
         first = not self.has_stepped

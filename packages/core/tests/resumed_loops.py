@@ -188,7 +188,8 @@ def listed_each_epoch(job):
 def saving_first(job):
     for _ in job.epochs():
         for x, y in zip(job.loader, job.second, strict=False):
-            job.save()
+            if job.seen:  # Before any loss, it looks like a batch that the loop passes over.
+                job.save()
             job.train(x, y)
 
 

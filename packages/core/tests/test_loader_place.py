@@ -1,11 +1,16 @@
 """Which passes move a loader's place, as whole programs with checkpoints show it."""
 
 import itertools
+import tempfile
 
 import pytest
 import resumed_loops as loops
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from loops import batches, loss_of, mlp, prepared, sgd, weights
 from resumed_loops import Program, check_program
+from torch.utils.data import DataLoader
 
 import halfstep
 
@@ -131,6 +136,14 @@ def test_a_measure_that_got_only_the_rest_of_the_epoch_is_refused_and_leaves_it(
     assert len([job.train(x) for x in job.loader]) == 2
 
 
+def test_a_checkpoint_that_took_a_batch_for_skipped_is_reported_if_it_trains(tmp_path):
+    job = Program(0)
+    with pytest.raises(halfstep.HalfstepError, match="end of the loop's body"):
+        for x in job.loader:
+            job.rt.save(tmp_path)
+            job.train(x)
+
+
 def test_a_batch_that_a_break_left_untrained_comes_again(tmp_path):
     job = Program(0, sizes=(5, 1))
     for x in job.loader:
@@ -178,3 +191,33 @@ def test_is_last_is_about_the_outer_pass_again_after_an_inner_one():
         job.measure(job.loader)
         flags.append((job.loader.is_last, job.loader.is_filler))
     assert flags == [(False, False), (False, False), (True, False)]
+
+
+@settings(max_examples=6)
+@given(st.integers(3, 6), st.integers(1, 4), st.booleans(), st.data())
+def test_skips_weights_and_a_tick_for_each_epoch_resume_bit_for_bit(size, count, to_none, data):
+    empty = data.draw(st.integers(1, size - 2))
+
+    def run(folder, checkpoint=None):
+        rt, model, optimizer = prepared(
+            mlp(), "fp16", lambda m: sgd(m, momentum=0.9), accumulate=count
+        )
+        rt.seed(0)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        scheduler, loader = rt.prepare(scheduler, DataLoader(batches(*[4] * size), None, True))
+        start, saved = rt.load(checkpoint)["next"] if checkpoint else 0, []
+        for _ in range(loader.epoch, 2):
+            for at, batch in enumerate(loader, start):
+                optimizer.zero_grad(to_none)
+                if 0 < at < size - 1:
+                    rt.backward(loss_of(model, batch), torch.tensor((at != empty) * (at + 99)))
+                    optimizer.step()
+                saved += [] if checkpoint else [rt.save(folder, extra={"next": at + 1})]
+            start = 0
+            scheduler.step()
+        return weights(model), saved
+
+    with tempfile.TemporaryDirectory() as folder:
+        expected, saved = run(folder)
+        for checkpoint in saved:
+            assert torch.equal(run(folder, checkpoint)[0], expected), checkpoint

@@ -152,8 +152,9 @@ def test_xla_use_bf16_is_reported(monkeypatch):
         warnings.simplefilter("error")
         halfstep.get_backend("xla")
     monkeypatch.setenv("XLA_USE_BF16", "1")
-    with pytest.warns(UserWarning, match="XLA_USE_BF16"):
-        assert halfstep.get_backend("xla").describe()["XLA_USE_BF16"] == "1"
+    assert XlaBackend.describe()["XLA_USE_BF16"] == "1"
+    with pytest.raises(ValueError, match="XLA_USE_BF16"):
+        halfstep.get_backend("xla")
 
 
 def test_a_seed_fixes_the_random_numbers_wherever_the_graph_is_cut():

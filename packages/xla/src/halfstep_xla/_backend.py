@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module, metadata, util
@@ -66,10 +65,9 @@ class XlaBackend(EagerBackend):
 
     def select_device(self) -> torch.device:
         for name in _narrowing_variables():
-            warnings.warn(
-                f"{name} is set, so XLA keeps fp32 weights in 16 bits and rounds small updates "
-                "away. Unset it: halfstep's precision= does its job.",
-                stacklevel=5,
+            raise ValueError(
+                f"{name} is set, so XLA would keep fp32 weights in 16 bits and round small updates "
+                "away. Unset it: halfstep's precision= does its job."
             )
         runtime = _part("runtime")
         self._hardware: str = runtime.hardware()

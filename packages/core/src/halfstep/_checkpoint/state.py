@@ -53,7 +53,6 @@ def _capture(
                 "type": type(each.scheduler).__name__,
                 "state": _without_code(each.state_dict()),
                 "ticked_at": each._keeper.ticked_at,
-                "called_at": each._keeper.called_at,
                 "held_call": each._keeper.held_call,
             }
             for each in job.schedulers
@@ -223,15 +222,12 @@ class Restoration:
             models.restore(model, shared["models"][index] | local["buffers"][index], undo)
         for each, saved in zip(job.optimizers, shared["optimizers"], strict=False):
             optimizers.restore(each, saved, undo)
+        self._restore_step(undo)
         for scheduler, saved in zip(job.schedulers, local["schedulers"], strict=False):
             keeper = scheduler._keeper
             undo.by(vars(keeper).update, dict(vars(keeper)))
             self._restore_object(scheduler, saved["state"], undo)
-            keeper.ticked_at, keeper.held_call = saved["ticked_at"], resolve(saved["held_call"])
-        self._restore_step(undo)
-        for scheduler, saved in zip(job.schedulers, local["schedulers"], strict=False):
-            if (keeper := scheduler._keeper).stepper is not None:
-                keeper.called_at = saved.get("called_at", keeper.stepper.steps)
+            keeper.resume(saved["ticked_at"], resolve(saved["held_call"]))
         for loader, saved in zip(job.loaders, local["loaders"], strict=False):
             undo.by(vars(loader).update, dict(vars(loader)))  # a pass may be running
             undo.by(loader.load_state_dict, loader._state())

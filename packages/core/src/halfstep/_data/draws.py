@@ -72,6 +72,7 @@ class Draws:
             if self._epoch_ended_at == self.time:  # It was dropped along with that epoch.
                 current.outlived_by = current.source
             return
+        current.source.skips |= current.trained and current.untrained() and not current.source.ahead
         if current.stepped or current.resumed:
             self._epoch_ended_at = self.time
         partners = [each for each in self.running if each.is_zipped_with(current)]

@@ -244,6 +244,9 @@ class PreparedLoader(DataLoader[Any]):
                 raise CheckpointError(reason)
         if current := self._position.in_progress():
             current.dealer.look_ahead()
+            if (batch := current.newest) and self._position.resume_after(current) is batch.round:
+                batch.saved_past |= not batch.trained
+                self._source.skips |= batch.saved_past and self._draws.has_optimizer
             if self._parts.out_of_order and not current.round.last:
                 raise CheckpointError(
                     "With in_order=False, a position in the middle of an epoch does not say which "

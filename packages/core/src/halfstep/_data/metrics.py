@@ -23,7 +23,7 @@ def gather_for_metrics(
     gather = _WithoutFillers(ranks, device, pad)
     if batch := _batch_of(x, draws):
         batch.of.gathered, parts = True, batch.of.dealer.parts
-        unclear = ranks.world_size > 1 and _could_be_results(x, parts.batch_size)
+        unclear = ranks.world_size > 1 and _could_be_results(x, parts.batch_size, batch)
         # A rank whose sample raised has a filler that the others do not know of.
         reports = exchange(ranks, gather.operation, (batch.filler, batch.round.samples, unclear))
         gather.fillers, samples, unclears = zip(*reports, strict=True)
@@ -65,14 +65,14 @@ def _holds_results(name: str, tree: Any) -> bool:
     return is_list or is_samples(name, tree)
 
 
-def _could_be_results(x: Any, batch_size: int | None) -> bool:
-    """Whether some list of tensors is as long as the batch, and they are no fields of it."""
+def _could_be_results(x: Any, batch_size: int | None, batch: Batch) -> bool:
+    """Whether some list of tensors is as long as the batch, and they lack the batch's rows."""
     found = []
 
     def note(name: str, tree: Any) -> bool:
         if type(tree) is list and len(tree) == batch_size:
-            shapes = [each.shape[:1] for each in tree if isinstance(each, Tensor)]
-            found.append(len(shapes) == batch_size and len(set(shapes) - {()}) > 1)
+            rows = {len(each) for each in tree if isinstance(each, Tensor) and each.ndim}
+            found.append(len(rows) > 1 or not rows <= {batch.round.samples or min(rows, default=0)})
         return _holds_results(name, tree)
 
     named_leaves(x, note)

@@ -54,6 +54,8 @@ class Batch:
     drawn_at: int = 0
     trained: bool = False
     evaluated: bool = False
+    saved_past: bool = False
+    """Whether a checkpoint has taken it for one that the loop passed over."""
 
     @property
     def last(self) -> bool:

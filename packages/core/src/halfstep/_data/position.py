@@ -100,10 +100,13 @@ class Position:
         return sorted((b for b in unused if b.number >= first), key=lambda each: each.number)
 
     def _waits(self, current: Pass) -> bool:
-        draws = self._draws
-        first_of_all = draws.has_optimizer and draws.stepped_at is None and current.drawn == 1
-        expected = current.trained or (current.running and (current.source.trains or first_of_all))
-        return expected and any(not each.evaluated for each in current.waiting())
+        source, waiting = current.source, [b for b in current.waiting() if not b.evaluated]
+        if not (source.trains and (current.trained or current.running)):
+            return False
+        # A batch in hand may also be one that the loop passes over, in a loop that does so.
+        skipping = source.skips or current.drawn > current.latest + 2
+        just_one = current.running and len(waiting) == 1 and not source.ahead
+        return bool(waiting) and not (just_one and skipping)
 
     def _latest_epoch(self) -> Pass | None:
         return next(filter(self.is_epoch, reversed(self._passes)), None)

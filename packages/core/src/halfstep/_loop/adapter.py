@@ -109,7 +109,7 @@ class LoopAdapter:
             self.engine.backend.flush()
             self.cut_short = interrupt.arrived
             for scheduler in stepper.schedulers if self.cut_short else ():
-                scheduler.repeat_call(stepper.steps - 1)
+                scheduler.repeat_call()
 
     def end_micro_batch(self, stepper: Stepper) -> bool:
         """Returns whether the window is to close."""
@@ -172,7 +172,7 @@ class LoopAdapter:
             # The loop's own zero_grad came while the window was open, and did nothing.
             stepper.zero_grad(stepper.set_to_none)
             for scheduler in stepper.schedulers:
-                scheduler.repeat_call(stepper.steps - stepper.closed_early)
+                scheduler.repeat_call()
         self.engine.backend.flush()
 
     def closes_window(self) -> bool:

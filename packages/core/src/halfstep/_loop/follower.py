@@ -77,14 +77,6 @@ class Follower:
             return True
         return current.resumed and source is self.source and not current.is_misspent
 
-    @property
-    def between_epochs(self) -> bool:
-        """Whether the pass that the loop trained on is over, with no step since."""
-        if self.latest is None:
-            return self.source is not None and not self._is_running(self.source)
-        current = self.latest.of
-        return not current.running and (self.latest is current.newest or not current.source.ahead)
-
     def stepped(self, reading: Reading | None, closed_short: bool) -> None:
         """A micro-batch has ended. `closed_short` says that its batch cut a window short."""
         self._stepped_at = self._draws.stepped_at = self._draws.time
@@ -113,6 +105,9 @@ class Follower:
                 current.unplaced += 1
             return
         batch, current = reading.batch, reading.batch.of
+        if batch.saved_past:
+            batch.saved_past = False
+            raise mistakes.saved_before_training()
         if batch is self.latest and self._closed_short and current.running:
             raise mistakes.second_step_on_last_batch()
         in_doubt = batch in reading.in_hand and current.older_than(batch)

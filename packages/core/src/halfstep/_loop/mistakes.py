@@ -101,6 +101,13 @@ def kept_a_resumed_pass() -> HalfstepError:
     )
 
 
+def saved_before_training() -> HalfstepError:
+    return HalfstepError(
+        "The loader's position was saved between drawing this batch and training on it, and that "
+        "checkpoint would leave the batch out. Save at the end of the loop's body."
+    )
+
+
 def filler_in_a_shared_loss() -> HalfstepError:
     return HalfstepError(
         "On some rank, this loss joins a real batch with a filler, a repeat that only evens out "

@@ -27,10 +27,10 @@ class ScheduleKeeper:
     def __init__(self, scheduler: Any, optimizer: Any = None) -> None:
         self.scheduler, self._optimizer = scheduler, None
         self.stepper: Stepper | None = None
-        self.ticked_at = self.called_at = 0
+        self.ticked_at = self._called_at = 0
         """The count of updates at the latest tick, and of steps at the latest call."""
         self.held_call: Call | None = None
-        """The latest call, if it is one that the loop's body makes for each update."""
+        """The latest call, if the loop makes one after every step or every update."""
         if optimizer is not None:
             self.follow(optimizer)
 
@@ -56,20 +56,23 @@ class ScheduleKeeper:
         stepper, window = self.stepper, self.stepper.window
         if any(call):
             call = _agreed(stepper.engine.backend.collectives, call)
-        is_open, follower = bool(window.ended.micro_batches), stepper.follower
-        in_body = self.called_at == stepper.steps - 1 or (
-            not follower.between_epochs and (is_open or follower.source is not None)
-        )
         # Arguments such as a metric are good for one update only.
-        self.held_call = call if in_body and (is_open or not any(call)) else None
-        self.called_at = stepper.steps
+        lasts = window.ended.micro_batches or not any(call)
+        self.held_call = call if self._called_at == stepper.steps - 1 and lasts else None
+        self._called_at = stepper.steps
         window.after_verdict(functools.partial(self._tick, window, call))
 
-    def repeat_call(self, steps: int) -> None:
-        """The loop will not get to make its usual call for this update. It had taken `steps`."""
-        stepper, call = self.stepper, self.held_call
-        if stepper and call and (self.called_at == steps or stepper.follower.source is not None):
-            stepper.window.after_verdict(functools.partial(self._tick, stepper.window, call))
+    def repeat_call(self) -> None:
+        """The loop will not get to make its usual call for this update."""
+        if self.stepper and self.held_call:
+            window, call = self.stepper.window, self.held_call
+            window.after_verdict(
+                lambda: self._tick(window, call) if window.updates == self.ticked_at + 1 else None
+            )
+
+    def resume(self, ticked_at: int, held_call: Call | None) -> None:
+        self.ticked_at, self.held_call = ticked_at, held_call
+        self._called_at = self.stepper.steps if self.stepper and held_call else 0
 
     def catch_up(self) -> Any:
         if self.stepper is not None:
@@ -77,6 +80,8 @@ class ScheduleKeeper:
         return self.scheduler
 
     def _tick(self, window: Window, call: Call) -> None:
+        if window.updates == self.ticked_at + 1 and not any(call):
+            self.held_call = call
         if window.updates != self.ticked_at:
             self.ticked_at = window.updates
             self.scheduler.step(*call[0], **call[1])

@@ -57,6 +57,8 @@ class Engine:
         self.reducers: list[Reducer] = []
         self.numbers = Numbers(backend, settings.guard)
         self.units = Units(self.numbers, self.streams, scaler, self.windows)
+        self.plain = not (settings.weighted or self.units.scaling)
+        """Whether `.grad` after a backward is what plain PyTorch would have there."""
         self.gathers = Gathers(self.streams, backend.device)
         self.statistics = Statistics()
         self.watch = Watch(backend)
@@ -75,11 +77,6 @@ class Engine:
     def can_skip_together(self) -> bool:
         """Whether all ranks read each verdict, so that one of them can have an update skipped."""
         return self.settings.guard or self.backend.collectives.world_size == 1
-
-    @property
-    def plain(self) -> bool:
-        """Whether `.grad` after a backward is what plain PyTorch would have there."""
-        return not (self.settings.weighted or self.units.scaling)
 
     # The step
 
@@ -488,5 +485,5 @@ class Engine:
     def resize(self, size: int, weighted: bool) -> None:
         """Only between windows."""
         self.settings = dataclasses.replace(self.settings, size=size, weighted=weighted)
-        self.units.unit = 0.0
+        self.units.unit, self.plain = 0.0, not (weighted or self.units.scaling)
         self.note_gradients(self.windows)

@@ -68,18 +68,20 @@ class Numbers:
         return self.tensor(number) if self._lazy else number
 
     def times(self, tensor: Tensor, factor: Number) -> Tensor:
-        factor = self.operand(factor)
-        if is_known(factor) and factor == 1.0:
+        if self._is_one(factor):
             return tensor
-        return tensor.to(torch.promote_types(tensor.dtype, torch.float32)) * factor
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float32)) * self.operand(factor)
+
+    def _is_one(self, number: Number) -> bool:
+        return not (self._lazy or isinstance(number, Tensor)) and number == 1.0
 
     def weighed(self, loss: Tensor, weight: Number) -> Number:
         """A loss times its weight, and 0 for a weight of 0. Changing the loss leaves it alone."""
         if loss.ndim or loss.dtype is not torch.float32:
             loss = loss.reshape(()).float()
-        weight = self.operand(weight)
-        if is_known(weight) and weight == 1.0:
+        if self._is_one(weight):
             return loss.clone()
+        weight = self.operand(weight)
         return where(weight > 0, loss * weight, 0.0)
 
     def read(self, values: Sequence[Any]) -> list[Any]:
