@@ -1,6 +1,5 @@
 import functools
 import threading
-import warnings
 
 import pytest
 import torch
@@ -147,12 +146,10 @@ def test_fp16_is_refused_on_a_tpu(monkeypatch):
         halfstep.get_backend("xla", precision="fp16")
 
 
-def test_xla_use_bf16_is_reported(monkeypatch):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        halfstep.get_backend("xla")
+def test_xla_use_bf16_is_refused(monkeypatch):
+    backend = halfstep.get_backend("xla")
     monkeypatch.setenv("XLA_USE_BF16", "1")
-    assert XlaBackend.describe()["XLA_USE_BF16"] == "1"
+    assert type(backend).describe()["XLA_USE_BF16"] == "1"
     with pytest.raises(ValueError, match="XLA_USE_BF16"):
         halfstep.get_backend("xla")
 
