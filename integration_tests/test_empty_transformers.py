@@ -17,7 +17,6 @@ def gpt2():
     return GPT2LMHeadModel(GPT2Config(vocab_size=99, n_embd=48, n_layer=8, n_head=2))
 
 
-@pytest.mark.filterwarnings("error:The constructor writes")
 @pytest.mark.parametrize("build", [small.llama, lora, gpt2, small.t5, small.whisper])
 def test_each_weight_has_the_usual_spread(build):
     with halfstep.empty_weights():

@@ -27,7 +27,7 @@ def gradient(layer, call):
     return layer.weight.grad.clone()
 
 
-@pytest.mark.parametrize("form", ["eager", "checkpoint", "reentrant", "compiled"])
+@pytest.mark.parametrize("form", ["eager", "checkpoint", "reentrant", "compiled", "by the user"])
 def test_a_norm_written_by_hand_gets_the_gradient_of_fp32(form):
     torch.manual_seed(0)
     backend, layer = Cpu("fp16"), Normed(16, 16)
@@ -36,6 +36,7 @@ def test_a_norm_written_by_hand_gets_the_gradient_of_fp32(form):
         "checkpoint": lambda: lambda x: checkpoint(layer, x, use_reentrant=False),
         "reentrant": lambda: lambda x: checkpoint(layer, x.requires_grad_(), use_reentrant=True),
         "compiled": lambda: backend.compile(layer, backend="aot_eager", fullgraph=True),
+        "by the user": lambda: torch.compile(layer, backend="aot_eager", fullgraph=True),
     }[form]()
 
     def call(x):
@@ -55,3 +56,15 @@ def test_torchs_own_autocast_and_bf16_stay_as_they_are():
         assert torch.compile(lambda x: x.exp(), backend="aot_eager")(x).dtype == torch.float16
     with Cpu("bf16").autocast():
         assert x.bfloat16().exp().dtype == torch.bfloat16
+
+
+def test_a_compiled_function_that_enters_it_has_the_rules_too():
+    backend = Cpu("fp16")
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def total(x):
+        with backend.autocast():
+            return (x @ x).square().sum()
+
+    with torch.compiler.config.patch(cache_key_tag=""):
+        assert total(torch.full((4, 4), 10.0)) == 16 * 400**2

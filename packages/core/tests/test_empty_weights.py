@@ -102,6 +102,7 @@ def test_an_optimizer_that_was_made_before_trains_it(kept_as):
 def test_what_nothing_has_filled_cannot_run_until_it_is():
     with halfstep.empty_weights():
         model = Scaled()
+        nn.init.trunc_normal_(model.gain)  # which does nothing on the meta device
     model, inputs = prepare(model), torch.randn(4, 200)
     for each in model, copy.deepcopy(model):
         with pytest.raises(halfstep.HalfstepError, match=r"filled gain\. Call rt\.load_weights"):
@@ -116,19 +117,11 @@ def test_a_rule_that_fails_is_reported_when_the_model_runs():
         def init_weights(self):
             raise KeyError("scheme")
 
-    with halfstep.empty_weights():
+    with torch.device("meta"):
         model = Failing(2, 2)
     model = prepare(model)
     with pytest.raises(halfstep.HalfstepError, match="rules raised KeyError: 'scheme'"):
         model(torch.ones(1, 2))
-
-
-def test_a_constructors_own_initialisation_is_not_lost_in_silence():
-    with halfstep.empty_weights():
-        model = mlp()
-        nn.init.zeros_(model[2].weight)
-    with pytest.warns(UserWarning, match=r"writes to 2\.weight more often"):
-        prepare(model)
 
 
 def test_a_backend_with_a_place_of_its_own_is_not_given_meta_weights():
@@ -144,3 +137,74 @@ def test_a_backend_with_a_place_of_its_own_is_not_given_meta_weights():
     halfstep.Runtime(backend := Reading()).prepare(model)
     assert Reading.convert is None
     assert 0 < backend.largest < 1
+
+
+def through_data(model):
+    model[0].weight.data.zero_()
+    model[2].bias.data[1:] = 5
+
+
+def assigned(model):
+    model[0].weight = nn.Parameter(torch.zeros_like(model[0].weight, device="cpu"))
+    model[2].bias = nn.Parameter(torch.arange(3.0))
+
+
+def scaled_after_the_rules(model):
+    model.apply(model._init_weights)
+    with torch.no_grad():
+        model[2].weight.mul_(0.1).diagonal().add_(1)
+
+
+def copied(model):
+    model[0].weight.data.copy_(torch.linspace(0, 1, 6))
+    model.append(copy.deepcopy(model[0]))
+
+
+def rules_for_one_part(model):
+    model[2].apply(model._init_weights)
+
+
+class Constant(nn.Sequential):
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.constant_(module.weight, 2.0)
+
+
+@pytest.mark.parametrize(
+    "write", [through_data, assigned, copied, scaled_after_the_rules, rules_for_one_part]
+)
+def test_each_weight_gets_what_its_constructor_wrote(write):
+    def build():
+        kind = Constant if "rules" in write.__name__ else nn.Sequential
+        write(model := kind(nn.Linear(6, 64), nn.Tanh(), nn.Linear(64, 3)))
+        return model
+
+    with halfstep.empty_weights():
+        model = build()
+    found, usual, another = prepare(model).state_dict(), build().state_dict(), build().state_dict()
+    for name, tensor in usual.items():
+        fixed = tensor == another[name]
+        assert torch.equal(found[name][fixed], tensor[fixed]), name
+        assert (found[name][~fixed].abs() < 0.41).all()
+
+
+def test_a_copy_starts_equal_to_its_original():
+    with halfstep.empty_weights():
+        model = nn.ModuleList([online := mlp(), copy.deepcopy(online), mlp()])
+    online, target, other = map(weights, prepare(model))
+    assert torch.equal(online, target)
+    assert not torch.equal(online, other)
+
+
+@pytest.mark.parametrize("how", ["skipped", "computed", "after the block", "on the meta device"])
+def test_a_write_that_cannot_be_repeated_stops_the_model_until_it_is_loaded(how):
+    with torch.device("meta") if how == "on the meta device" else halfstep.empty_weights():
+        model = mlp()
+        if how == "computed":
+            model[2].weight.data = model[2].weight.data * 0.1
+        elif how == "skipped":
+            nn.init.orthogonal_(model[2].weight)
+    if how.startswith(("after", "on")):
+        nn.init.zeros_(model[2].weight)
+    with pytest.raises(halfstep.HalfstepError, match=r"filled 2\.weight\."):
+        prepare(model)(batches(2)[0][0])

@@ -237,11 +237,13 @@ def test_the_prepared_models_zero_grad_respects_the_window_and_the_originals_is_
         rt.backward(loss_of(model, data[1]))
 
 
-def test_a_nan_loss_meets_the_scales_floor_and_then_an_error():
+def test_a_nan_gradient_meets_the_scales_floor_and_then_an_error():
     rt, model, optimizer = prepared(mlp(), "fp16", scaler={"min_scale": 4})
     with pytest.raises(halfstep.DivergenceError):
         for _ in range(200):
-            micro_step(rt, model, optimizer, (torch.ones(2, 6), torch.full((2, 3), math.nan)))
+            rt.backward((model(torch.ones(2, 6)) * 0).sqrt().sum())
+            optimizer.step()
+            optimizer.zero_grad()
     assert rt.scaler.get_scale() == 4
     assert torch.equal(weights(model), weights(mlp()))
 
@@ -368,3 +370,26 @@ def test_windows_stay_whole_in_a_loop_that_does_not_take_one_step_per_batch(ahea
         for batch in pair:
             micro_step(rt, model, optimizer, batch)
     assert_same_update(start, model, plain_updates(start, [data[:2], data[2:]]))
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_loss_that_is_not_finite_leaves_the_scale_alone(accumulate):
+    rt, model, optimizer = prepared(
+        mlp(), "fp16", accumulate=accumulate, scaler={"init_scale": 1024}
+    )
+    for factor, scale in (torch.nan, 1024), (torch.inf, 1024), (1e9, 512):
+        for batch in batches(*[4] * accumulate):
+            rt.backward(loss_of(model, batch) * factor)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert (optimizer.step_was_skipped, rt.scaler.get_scale()) == (True, scale)
+
+
+@pytest.mark.parametrize(("of_five", "warns"), [(3, True), (2, False)])
+def test_a_run_that_skips_most_updates_says_so(of_five, warns, recwarn):
+    rt, model, optimizer = prepared(mlp(), "bf16")
+    for step, batch in enumerate(batches(*[4] * 100)):
+        rt.backward(loss_of(model, batch) * (torch.nan if step % 5 < of_five else 1))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert any("Most recent updates were skipped" in str(w.message) for w in recwarn) == warns

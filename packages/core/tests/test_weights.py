@@ -35,7 +35,7 @@ def test_bf16_leaves_kept_modules_statistics_and_scalars_in_fp32(loaded_in):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters()))
-    assert list(map(dtypes, model)) == [{BF16}, {BF16}, {FP32}, {BF16}, {FP32}]
+    assert list(map(dtypes, model)) == [{BF16}, {BF16}, {FP32}, {loaded_in}, {FP32}]
     assert (model.temperature.dtype, model.frequencies.dtype) == (FP32, loaded_in)
     assert torch.equal(model[4].weight, start[4].weight.float())
     micro_step(rt, model, optimizer, *batches(16))
@@ -88,14 +88,13 @@ def test_keep_leaves_every_dtype_and_the_optimizers_arithmetic_alone():
 
 
 @pytest.mark.parametrize("together", [True, False])
-def test_only_a_model_that_an_optimizer_trains_is_upcast(together):
-    rt, student, teacher = halfstep.Runtime("cpu-bf16"), mlp().to(BF16), mlp(1).to(BF16)
+def test_what_needs_gradients_is_upcast_and_a_frozen_teacher_is_not(together):
+    rt, student = halfstep.Runtime("cpu-bf16"), mlp().to(BF16)
+    teacher = mlp(1).to(BF16).requires_grad_(False)
     optimizer = torch.optim.Adagrad(student.parameters())
-    if not together:
-        rt.prepare(student, teacher)
-        assert dtypes(student) == {BF16}
     with pytest.warns(UserWarning, match="Upcast 4 .*weights='bf16'"):
-        student, teacher, optimizer = rt.prepare(student, teacher, optimizer)
+        rt.prepare(student, teacher, optimizer if together else None)
+    student, teacher, optimizer = rt.prepare(student, teacher, optimizer)
     ((x, _),) = batches(4)
     rt.backward((student(x) - teacher(x)).square().mean())
     optimizer.step()
@@ -105,10 +104,10 @@ def test_only_a_model_that_an_optimizer_trains_is_upcast(together):
 
 def test_a_model_that_only_an_unprepared_optimizer_trains_is_upcast_before_its_first_step():
     rt, start = halfstep.Runtime("cpu-bf16"), mlp().to(BF16).float()
-    model, data = rt.prepare(copy.deepcopy(start).to(BF16)), batches(8)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     with pytest.warns(match="Upcast 4"):
-        rt.backward(loss_of(model, *data))
+        model, data = rt.prepare(copy.deepcopy(start).to(BF16)), batches(8)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    rt.backward(loss_of(model, *data))
     optimizer.step()
     plain = plain_updates(start, [data], lambda m: torch.optim.SGD(m.parameters(), lr=1e-4))
     assert_same_update(start, model, plain, "bf16")
@@ -145,16 +144,17 @@ def test_an_operation_that_refuses_mixed_dtypes_names_the_fix():
         def forward(self, x):
             return torch.lerp(x, self.bias, 0.5)
 
-    model = halfstep.Runtime("cpu-bf16", weights="bf16").prepare(nn.Sequential(Blend(3, 3)))
+    def prepared(**options):
+        model = nn.Sequential(Blend(3, 3))
+        return halfstep.Runtime("cpu-bf16", weights="bf16", **options).prepare(model, sgd(model))[0]
+
     with pytest.raises(halfstep.HalfstepError, match="keep_fp32"):
-        model(torch.ones(3))
-    rt = halfstep.Runtime("cpu-bf16", weights="bf16", keep_fp32="0")
-    assert rt.prepare(nn.Sequential(Blend(3, 3)))(torch.ones(3)).dtype is FP32
+        prepared()(torch.ones(3))
+    assert prepared(keep_fp32="0")(torch.ones(3)).dtype is FP32
 
 
-@pytest.mark.parametrize("weights", ["fp32", "bf16"])
-def test_an_unprepared_optimizer_over_16_bit_weights_is_refused(weights):
-    rt, first, second = halfstep.Runtime("cpu-bf16", weights=weights), mlp(), mlp(1).to(BF16)
+def test_an_unprepared_optimizer_over_16_bit_weights_is_refused():
+    rt, first, second = halfstep.Runtime("cpu-bf16", weights="bf16"), mlp(), mlp(1).to(BF16)
     (first, second, prepared), other = rt.prepare(first, second, sgd(first)), sgd(second)
     with pytest.raises(halfstep.HalfstepError, match="weights of 16 bits"):
         for batch in batches(4, 4):
@@ -205,3 +205,36 @@ def test_earlier_state_of_a_subclass_with_torchs_step_takes_the_weights_dtype():
     rt = halfstep.Runtime("cpu-bf16", weights="bf16")
     model, optimizer = rt.prepare(model, optimizer)
     assert {state["exp_avg"].dtype for state in optimizer.state.values()} == {BF16}
+
+
+@pytest.mark.parametrize("needs_gradients", [True, False])
+def test_bf16_leaves_what_no_optimizer_trains_until_one_does(needs_gradients):
+    rt, model = halfstep.Runtime("cpu-bf16", weights="bf16"), mlp()
+    model.add_module("momentum", nn.Identity())
+    model.momentum.copy = mlp(1).requires_grad_(needs_gradients)
+    target, before = mlp(2).requires_grad_(needs_gradients), mlp(2).state_dict()
+    model, target, _ = rt.prepare(model, target, sgd(model[:3]))
+    assert (dtypes(model[:3]), dtypes(model.momentum)) == ({BF16}, {FP32})
+    torch.testing.assert_close(target.state_dict(), before, rtol=0, atol=0)
+    optimizer = rt.prepare(sgd(target))
+    micro_step(rt, target.requires_grad_(), optimizer, *batches(4))
+    assert (dtypes(target), optimizer.updates) == ({BF16}, 1)
+
+
+@pytest.mark.parametrize(("weights", "loaded_in"), [("bf16", FP32), ("fp32", BF16)])
+@pytest.mark.filterwarnings("ignore:Upcast")
+def test_a_norm_that_trains_only_its_bias_keeps_one_dtype(weights, loaded_in):
+    rt, model = halfstep.Runtime("cpu-bf16", weights=weights), network().to(loaded_in)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name.endswith("bias"))
+    model, optimizer = rt.prepare(model, sgd(model))
+    micro_step(rt, model, optimizer, *batches(4))
+    assert (dtypes(model[0]), dtypes(model[2]), optimizer.updates) == ({FP32}, {FP32}, 1)
+
+
+@pytest.mark.parametrize("name", ["grid_u", "running_var"])
+def test_a_buffers_name_decides_no_dtype(name):
+    layer = nn.Linear(4, 4)
+    layer.register_buffer(name, torch.ones(4))
+    halfstep.Runtime("cpu-bf16", weights="bf16").prepare(layer, sgd(layer))
+    assert layer.weight.dtype is BF16

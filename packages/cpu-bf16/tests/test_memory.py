@@ -19,51 +19,68 @@ import os, resource, sys, torch, halfstep
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
 
-def keeps():
-    block = torch.ones(2**25)
+def keeps(sizes):
+    blocks = [torch.ones(size) for size in sizes]
     before = resident()
-    del block
+    del blocks
     return resident() > before - 2**26
 
-rt = halfstep.Runtime("cpu-bf16", keep_freed_memory=sys.argv[1] == "True")
-found = [keeps()]
-rt.prepare(torch.nn.Linear(2, 2))
-found.append(keeps())
-before = resident()
+def kept():
+    return "large" if keeps([2**25]) else "small" if keeps([2**22] * 12) else "none"
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    torch.ones(2**20) * 2 + 1
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+rt = halfstep.Runtime("cpu-bf16", keep_freed_memory=eval(sys.argv[1]))
+model = rt.prepare(torch.nn.Linear(2, 2))
+found, before = [kept()], resident()
 if not os.fork():
     torch.set_num_threads(1)
-    os._exit(resident() > before - 2**26 or keeps())
-print(*found, os.wait()[1] == 0, rt.backend.describe()["keeps freed memory"])
+    os._exit(keeps([2**25]) or min(faults() for _ in range(9)) > 100)
+found.append(os.wait()[1] == 0)
+kept()
+before, said = resident(), rt.backend.describe()["keeps freed memory"]
+rt.close()
+print(*found, resident() < before - 2**26, keeps([2**25]), said)
 """
 
 
-def run(keep=True, **environment):
+def run(keep, **environment):
     command = [sys.executable, "-c", SCRIPT, str(keep)]
-    return subprocess.check_output(command, env=os.environ | environment, text=True).split(None, 3)
+    return subprocess.check_output(command, env=os.environ | environment, text=True).split(None, 4)
 
 
-def test_it_begins_at_prepare_and_a_forked_worker_inherits_neither_memory_nor_setting():
-    assert run()[:3] == ["False", "True", "True"]
+@pytest.mark.parametrize(("keep", "kept"), [(None, "small"), (True, "large")])
+def test_it_lasts_until_close_and_a_forked_worker_is_as_without_it(keep, kept):
+    assert run(keep)[:4] == [kept, "True", "True", "False"]
 
 
-@pytest.mark.parametrize(("asked", "starts"), [(None, []), (True, ["kept"])])
+@pytest.mark.parametrize(("asked", "starts"), [(None, []), (True, [True])])
 def test_a_model_that_is_to_be_sharded_starts_it_only_if_asked(asked, starts, monkeypatch):
     calls = []
-    monkeypatch.setattr(_memory, "keep_freed_memory", lambda: calls.append("kept"))
+    monkeypatch.setattr(_memory, "Keeping", lambda large: calls.append(large))
     halfstep.get_backend("cpu-bf16", keep_freed_memory=asked).convert(torch.nn.Linear(2, 2))
     assert calls == starts
 
 
-def test_it_can_be_turned_off():
-    assert run(keep=False)[1] == "False"
+@pytest.mark.parametrize(("asked", "holders"), [(None, 1), (False, 0)])
+def test_it_ends_with_its_backend_and_can_be_turned_off(asked, holders, monkeypatch):
+    monkeypatch.setattr(_memory, "_holders", {})
+    backend = halfstep.get_backend("cpu-bf16", keep_freed_memory=asked)
+    backend.place(torch.nn.Linear(2, 2))
+    assert len(_memory._holders) == holders
+    del backend
+    assert not _memory._holders
 
 
 @pytest.mark.parametrize(
     "setting", [("MALLOC_TRIM_THRESHOLD_", "9999"), ("GLIBC_TUNABLES", "glibc.malloc.top_pad=0")]
 )
 def test_it_yields_to_the_users_settings(setting):
-    _, keeps, _, said = run(**dict([setting]))
-    assert keeps == "False"
+    keeps, *_, said = run(True, **dict([setting]))
+    assert keeps != "large"
     assert setting[0] in said
 
 
@@ -73,6 +90,6 @@ def test_it_yields_to_another_allocator(tmp_path):
     source += "void *malloc(unsigned long size) { return __libc_malloc(size); }"
     command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "own.so"]
     subprocess.run(command, input=source, text=True, check=True)
-    _, keeps, _, said = run(LD_PRELOAD=str(tmp_path / "own.so"))
-    assert keeps == "False"
+    keeps, *_, said = run(True, LD_PRELOAD=str(tmp_path / "own.so"))
+    assert keeps != "large"
     assert "another allocator" in said

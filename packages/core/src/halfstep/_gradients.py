@@ -31,7 +31,7 @@ class Gradients:
                 continue
             if gradient.is_sparse:
                 # Repeated indices must be summed before a norm or a clamp means anything.
-                slot.grad = gradient = gradient.coalesce()
+                slot.grad = gradient = coalesced(gradient)
                 self.whole.append(gradient._values())
             elif type(gradient) is Tensor or not is_sharded(gradient):
                 self.whole.append(gradient)
@@ -73,6 +73,13 @@ class Gradients:
             for parts, shards in self.shards.items()
         ]
         return norm([ranks.all_gather(norm(own, device, order)), *self.whole], device, order)
+
+
+def coalesced(sparse: Tensor) -> Tensor:
+    """Summed in fp32. In bf16, the total of a frequent row would stall after 256 equal terms."""
+    if sparse.is_coalesced() or sparse.itemsize >= 4:
+        return sparse.coalesce()
+    return sparse.float().coalesce().to(sparse.dtype)
 
 
 def _parts(sharded: Any) -> int:

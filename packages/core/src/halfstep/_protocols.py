@@ -204,11 +204,6 @@ class OptionalBackend:
         """Raise if it cannot honour this `shard=`, before core arranges the ranks for it."""
 
     @staticmethod
-    def outputs_stay_valid() -> bool:
-        """Whether what a forward has just put on the device can be read at any later time."""
-        return False
-
-    @staticmethod
     def overwrites_gradients() -> bool:
         """Whether a later forward may reuse the memory of new gradients. Core then copies them."""
         return False
@@ -227,6 +222,10 @@ class OptionalBackend:
     def read_later(tensor: Tensor) -> Callable[[], list[float]]:
         """Start copying a vector to the host. Calling the result waits for that copy alone."""
         return tensor.tolist
+
+    @staticmethod
+    def close() -> None:
+        """Give back what it holds for the job."""
 
 
 class OptionalCollectives:

@@ -43,6 +43,25 @@ def local_part(tensor: Any) -> Tensor:
     return cast(Tensor, tensor.wait() if pending else tensor)
 
 
+def plain_part(tensor: Tensor) -> Tensor:
+    """`local_part`, out of a wrapper that only changes how FSDP2 gathers it, as fp8's does."""
+    local: Any = local_part(tensor)
+    if hasattr(local, "fsdp_pre_all_gather") and hasattr(local, "__tensor_flatten__"):
+        inner, *others = (getattr(local, name) for name in local.__tensor_flatten__()[0])
+        if not others and (inner.shape, inner.dtype) == (local.shape, local.dtype):
+            return cast(Tensor, inner)
+    return cast(Tensor, local)
+
+
+def placed_like(local: Tensor, like: Any) -> Tensor:
+    """The tensor of which this rank holds `local`, if it is cut as `like` is."""
+    if not is_sharded(like):
+        return local
+    spread = like.device_mesh, like.placements
+    whole = sys.modules["torch.distributed.tensor"].DTensor
+    return cast(Tensor, whole.from_local(local, *spread, shape=like.shape, stride=like.stride()))
+
+
 def own_slices(tensor: Any) -> Box:
     """The box of the whole tensor that `local_part` holds: `whole[own_slices(tensor)]`.
 

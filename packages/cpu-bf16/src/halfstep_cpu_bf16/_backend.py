@@ -30,7 +30,7 @@ class CpuBackend(EagerBackend):
 
     `fast_path` runs the heavy 16-bit kernels through fp32. By default it is on where the CPU has
     no instructions for the precision. `ipex` applies Intel Extension for PyTorch.
-    `keep_freed_memory` changes the process's allocator once a model is placed.
+    `keep_freed_memory` tunes the process's allocator, from placing a model until `close`.
     """
 
     name = "cpu-bf16"
@@ -55,6 +55,7 @@ class CpuBackend(EagerBackend):
         super().__init__(precision, **options)
         self.ipex = ipex
         self.keep_freed_memory = keep_freed_memory
+        self._keeping: _memory.Keeping | None = None
         self.fast_path = self.precision != "fp32" and (
             not _hardware.is_native(self.precision) if fast_path is None else fast_path
         )
@@ -118,14 +119,26 @@ class CpuBackend(EagerBackend):
     def place(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> nn.Module:
         module = super().place(module, keep_fp32)
         if self.keep_freed_memory is not False:
-            _memory.keep_freed_memory()
+            self._keep_memory()
         if self.ipex:
             _ipex.optimize_model(module)
         return module
 
     def convert(self, module: nn.Module, keep_fp32: Collection[str] = ()) -> None:
         if self.keep_freed_memory:  # not by default, since sharding is there to save memory
-            _memory.keep_freed_memory()
+            self._keep_memory()
+
+    def _keep_memory(self) -> None:
+        if self._keeping is None and not _memory.why_not():
+            self._keeping = _memory.Keeping(large=bool(self.keep_freed_memory))
+
+    def close(self) -> None:
+        if self._keeping is not None:
+            self._keeping.close()
+        self._keeping = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_keeping": None}
 
     def distribute(
         self, module: nn.Module, shard: Any = False, keep_fp32: Collection[str] = ()

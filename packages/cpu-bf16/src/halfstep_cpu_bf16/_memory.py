@@ -1,15 +1,18 @@
 """Has glibc keep the memory that a step frees, for the next step.
 
-Left alone, it hands each large tensor back to the kernel, and the next one arrives as fresh pages
-that fault in one by one. That can be a third of a step's time. This changes the whole process.
+Left alone, it hands the top of its heap back to the kernel after each step, and the next one's
+tensors arrive as fresh pages that fault in one by one. It reaches the whole process.
 """
 
 import ctypes
 import functools
 import os
 import platform
+import weakref
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # mallopt's names for its settings
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names for its settings
+_LARGE = 32 * 2**20
+"""From this size on, glibc always maps a block apart, so that freeing it leaves no gap."""
 _USERS_SETTINGS = (
     *("MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_"),
     "THP_MEM_ALLOC_ENABLE",
@@ -29,18 +32,40 @@ def why_not() -> str | None:
     return "another allocator is loaded" if len(addresses) > 1 else None
 
 
-def keep_freed_memory() -> None:
-    if not why_not():
-        _libc().mallopt(_MMAP_MAX, 0)
-        _libc().mallopt(_TRIM_THRESHOLD, -1)
+class Keeping:
+    """Freed memory is kept until each of these is closed or gone.
+
+    Keeping the `large` tensors too is faster, but the gaps that they leave can double the peak.
+    """
+
+    def __init__(self, large: bool) -> None:
         _watch_forks()
+        _holders[key := object()] = large
+        self.close = weakref.finalize(self, _let_go, key)
+        _configure()
+
+
+_holders: dict[object, bool] = {}
+
+
+def _let_go(key: object) -> None:
+    _holders.pop(key, None)
+    _configure()
+    _libc().malloc_trim(0)
+
+
+def _configure() -> None:
+    """With no holder, these are the values to which glibc raises its thresholds by itself."""
+    _libc().mallopt(_MMAP_THRESHOLD, _LARGE)
+    _libc().mallopt(_MMAP_MAX, 0 if True in list(_holders.values()) else 65536)
+    _libc().mallopt(_TRIM_THRESHOLD, -1 if _holders else 2 * _LARGE)
 
 
 @functools.cache
 def _watch_forks() -> None:
     def in_child() -> None:
-        _libc().mallopt(_MMAP_MAX, 65536)
-        _libc().mallopt(_TRIM_THRESHOLD, 64 * 2**20)  # as far as glibc raises it by itself
+        _holders.clear()
+        _configure()
 
     # A loader's worker would hold on to its copy of every free page that this process reuses.
     os.register_at_fork(before=lambda: _libc().malloc_trim(0), after_in_child=in_child)

@@ -80,13 +80,6 @@ class CudaBackend(EagerBackend):
     def graph_recorder(self) -> CudaRecorder:
         return CudaRecorder(self.device, _recording_stream(self.device))
 
-    def outputs_stay_valid(self) -> bool:
-        """A CUDA graph overwrites its outputs. It is Inductor's, or recorded on a side stream."""
-        on_default = torch.cuda.current_stream(self.device) == torch.cuda.default_stream(
-            self.device
-        )
-        return on_default and not _replays_graphs(self.device)
-
     def overwrites_gradients(self) -> bool:
         return _replays_graphs(self.device)
 

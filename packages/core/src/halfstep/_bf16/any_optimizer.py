@@ -1,56 +1,113 @@
 """Any optimizer on bf16 weights: each of its operations computes in fp32 and rounds stochastically.
 
 Its `step` runs once, over all parameters, so counters and norms across parameters stay right.
-Only one operation's operands are ever held in fp32.
+Only one operation's operands are ever held in fp32. The optimizer is told that its tensors are in
+fp32, as they are for every operation, since some take an epsilon or a kernel from the dtype.
 """
 
+import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep._bf16 import rules
 from halfstep._bf16.rounding import Rounding, is_dense_bf16, is_plain
+from halfstep._errors import HalfstepError
 from halfstep._shards import is_sharded
 from halfstep._tree import map_tensors, tensors_in
 
 _BLOCK = 2**18
+_DTYPE = inspect.getattr_static(Tensor, "dtype").__get__
+_COLLECTIVES = "c10d", "_c10d_functional"
 # These move or describe values, and compute none.
 _EXACT = {"clone", "_to_copy", "_unsafe_view", "_local_scalar_dense", "set_", "zero_", "fill_"}
 
 
 def step(optimizer: Optimizer, rounding: Rounding, *closure: Callable[[], Any]) -> Any:
-    mode = _InFp32(rounding)
+    arithmetic, modes = _InFp32(rounding), ExitStack()
+
+    def enter() -> ExitStack:
+        # A step that the optimizer compiles would hide its operations.
+        for each in torch.compiler.set_stance("force_eager"), _SeenAsFp32(optimizer), arithmetic:
+            modes.enter_context(each)
+        return modes
 
     def evaluate(*args: Any, **kwargs: Any) -> Any:
-        mode.__exit__(None, None, None)
+        modes.close()
         try:
-            with torch.compiler.set_stance("default"):
-                return closure[0](*args, **kwargs)
+            return closure[0](*args, **kwargs)
         finally:
-            mode.__enter__()
+            enter()
 
-    # A step that the optimizer compiles would hide its operations.
-    with torch.compiler.set_stance("force_eager"), mode:
-        return optimizer.step(*[evaluate for _ in closure])
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    memory = {p: p.data for p in parameters if is_dense_bf16(p) and not is_sharded(p)}
+    witness = min((p for p in memory if p.grad is not None), key=Tensor.numel, default=None)
+    before = None if witness is None else witness.detach().clone()
+    # torch sorts lists by their true dtype, and here they run one tensor at a time anyway.
+    listing = [group for group in optimizer.param_groups if group.get("foreach")]
+    try:
+        for group in listing:
+            group["foreach"] = False
+        with enter():
+            result = optimizer.step(*[evaluate for _ in closure])
+    finally:
+        for group in listing:
+            group["foreach"] = True
+    for parameter, own in memory.items():
+        if parameter.dtype is not torch.bfloat16:  # after `parameter.data = ...`
+            parameter.data = arithmetic.store(own, parameter.data.float())
+    if (
+        not arithmetic.has_stored
+        and before is not None
+        and not torch.equal(memory[witness], before)
+    ):
+        raise _own_kernels(optimizer)
+    return result
+
+
+def _own_kernels(optimizer: Optimizer) -> HalfstepError:
+    return HalfstepError(
+        f"{type(optimizer).__name__} writes to the weights' memory with kernels of its own, whose "
+        "results halfstep cannot round stochastically. Leave weights='bf16' out, or pass "
+        "weights='keep' if it takes care of bf16 by itself."
+    )
+
+
+class _SeenAsFp32(TorchFunctionMode):
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__()
+        self._optimizer = optimizer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _DTYPE and _is_bf16(args[0]):
+            return torch.float32
+        if func is Tensor.data_ptr and _is_bf16(args[0]):
+            raise _own_kernels(self._optimizer)
+        if func is Tensor.__setitem__ and isinstance(args[2], float) and _is_bf16(args[0]):
+            args = *args[:2], torch.tensor(args[2], device="cpu")  # which torch would round first
+        return func(*args, **(kwargs or {}))
 
 
 class _InFp32(TorchDispatchMode):
     def __init__(self, rounding: Rounding) -> None:
         super().__init__()
-        self._rounding = rounding
+        self._rounding, self.has_stored = rounding, False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         if name == "_to_copy" and args[0].dtype is torch.float32:
-            return self._store(op(*args, **kwargs), args[0])
+            return self.store(op(*args, **kwargs), args[0])
         tensors = tensors_in((args, kwargs))
         if (
             not any(map(_is_bf16, tensors))
-            or op.namespace != "aten"
+            or (op.namespace != "aten" and not op._schema.is_mutable)
+            or op.namespace in _COLLECTIVES
             or op.is_view
             or torch.Tag.inplace_view in op.tags
             or name in _EXACT
@@ -84,7 +141,7 @@ class _InFp32(TorchDispatchMode):
         given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
         written = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
         changed = {
-            id(wide[id(t)]): self._store(t, wide[id(t)])
+            id(wide[id(t)]): self.store(t, wide[id(t)])
             for t in tensors_in(written)
             if id(t) in wide
         }
@@ -97,11 +154,12 @@ class _InFp32(TorchDispatchMode):
             # A norm or a mean is small, and keeps its precision.
             if in_fp32 or result.dtype is not torch.float32 or result.numel() < largest:
                 return result
-            return self._store(result.bfloat16(), result)
+            return self.store(result.bfloat16(), result)
 
         return map_tensors(narrowed, results)
 
-    def _store(self, target: Tensor, value: Tensor) -> Tensor:
+    def store(self, target: Tensor, value: Tensor) -> Tensor:
+        self.has_stored = True
         if target.shape != value.shape:  # an `out=` that the operation resized
             target.resize_(value.shape)
         if is_dense_bf16(target) and target.device == value.device and is_plain(value):

@@ -42,8 +42,10 @@ class Rounding:
 
     def add(self, total: Tensor, term: Tensor) -> Tensor:
         """`total + term`, in the memory of `total` if both are dense and bf16."""
+        if term.is_sparse and term.dtype is torch.bfloat16 and not term.requires_grad:
+            return self._narrowed(total.float() + term.float())
         if not _adds_in_place(total, term):
-            return total + term
+            return term + total if total.is_sparse else total + term
         self.apply(rules.add, [(total, term)])
         return total
 
@@ -71,7 +73,7 @@ class Rounding:
                 if (term := slot.grad) is not None and _adds_in_place(total, term):
                     rows.append((total, term))
                 elif term is not None:
-                    totals[slot] = term + total if total.is_sparse else total + term
+                    totals[slot] = self.add(total, term)
             self._apply_by_device(rules.add, rows)
         finally:
             for slot, total in totals.items():
@@ -81,6 +83,13 @@ class Rounding:
         """A NaN too, which a factor of 0 would leave."""
         own = Rounding(self._kernels)  # it needs no noise, and must not shift that of the sums
         own._apply_by_device(rules.clear, [(gradient,) for gradient in gradients], dropped)
+
+    def _narrowed(self, wide: Tensor) -> Tensor:
+        wide = wide.coalesce() if wide.is_sparse else wide
+        narrow = wide.bfloat16()
+        pair = [each._values() if each.is_sparse else each for each in (narrow, wide)]
+        self.apply(rules.assign, [pair])
+        return narrow
 
     def _apply_by_device(
         self, rule: Rule, rows: Sequence[Sequence[Tensor]], applies: Tensor | None = None
@@ -93,7 +102,7 @@ class Rounding:
 
     def _join(self, slot: Any, gradient: Tensor | None) -> Tensor | None:
         total = slot.grad
-        if gradient is None or total is None or not is_dense_bf16(total):
+        if gradient is None or total is None or total.dtype is not torch.bfloat16:
             return gradient
         slot.grad = None
         return self.add(total, gradient)

@@ -21,7 +21,6 @@ from halfstep._checkpoint.subclasses import (
     class_name,
     flatten,
     is_wrapper,
-    plain_part,
 )
 from halfstep._checkpoint.tensor_files import (
     MAX_DIMENSIONS,
@@ -31,7 +30,7 @@ from halfstep._checkpoint.tensor_files import (
     serialize,
 )
 from halfstep._errors import CheckpointError
-from halfstep._shards import Grid, grid_of, is_sharded, local_part
+from halfstep._shards import Grid, grid_of, is_sharded, local_part, plain_part
 
 
 class Snapshot:

@@ -47,6 +47,7 @@ class Checkpointer:
         background: bool = False,
         with_frozen: bool = True,
     ) -> Path:
+        self._job.loop.engine.require_own_weights("rt.save")
         _check_keep(keep)
         _check_flag("frozen", with_frozen)
         run = Path(directory).resolve()
@@ -93,6 +94,7 @@ class Checkpointer:
             self._ranks.agree(pending.failure, outcome)
 
     def load(self, directory: PathLike, missing_ok: bool = False) -> Any:
+        self._job.loop.engine.require_own_weights("rt.load")
         path = Path(directory).resolve()
         self._ranks.meet("load")
         self.wait()
@@ -134,11 +136,15 @@ class Checkpointer:
             return
         self._ranks.meet("export")
         with generators.preserved():
-            export.write_file(self._ranks, f"Cannot export to {path}", module, target, dtype)
+            averages = self._job.loop.engine.applied_averages()
+            export.write_file(
+                self._ranks, f"Cannot export to {path}", module, target, dtype, averages
+            )
 
     def load_weights(self, module: nn.Module, path: PathLike, strict: bool) -> list[str]:
         _check_model("load_weights", module)
         _check_flag("strict", strict)
+        self._job.loop.engine.require_own_weights("rt.load_weights")
         source, failure = Path(path), f"Cannot load weights from {path}"
         self._ranks.meet("load_weights")
         with generators.preserved():

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from halfstep._checkpoint import boxes
 from halfstep._checkpoint.archive import unstorable
 from halfstep._checkpoint.files import sync_folder
-from halfstep._checkpoint.subclasses import plain_part
 from halfstep._checkpoint.tensor_files import WEIGHT_CODES, bytes_of, dense_on_cpu, lay_out
 from halfstep._checkpoint.together import Together
 from halfstep._checkpoint.values import refusal
+from halfstep._declared import declared_fp32
 from halfstep._precision import parse_precision
 from halfstep._protocols import Collectives
 from halfstep._ranks.faults import PeerError
-from halfstep._shards import grid_of, is_sharded, own_slices
+from halfstep._shards import grid_of, is_sharded, own_slices, plain_part
 
 Layout = Mapping[Path, Mapping[str, Tensor]]
 """Files, and the outline of each of their entries."""
@@ -57,6 +57,26 @@ def check(weights: Mapping[str, Any]) -> None:
         if problem := unstorable(plain_part(tensor)):
             raise refusal(key, problem)
         own_slices(tensor)
+
+
+def weights_of(model: nn.Module, averages: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
+    """Its state dict, with the exact values of an average that it holds."""
+    own = model.state_dict(keep_vars=True).items()
+    return {
+        key: averages.get(each, each) if isinstance(each, Tensor) else each for key, each in own
+    }
+
+
+def outlines_of(
+    model: nn.Module, weights: Mapping[str, Tensor], dtype: torch.dtype | None
+) -> dict[str, Tensor]:
+    """In `dtype`, but for what the model declares to need fp32."""
+    declared = declared_fp32(model, dtype or torch.float32)
+    own = model.state_dict(keep_vars=True)
+    return {
+        key: outline(tensor, torch.float32 if own[key] in declared else dtype)
+        for key, tensor in weights.items()
+    }
 
 
 def outline(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -115,12 +135,17 @@ def write(
 
 
 def write_file(
-    ranks: Together, failure: str, model: nn.Module, path: Path, dtype: torch.dtype | None
+    ranks: Together,
+    failure: str,
+    model: nn.Module,
+    path: Path,
+    dtype: torch.dtype | None,
+    averages: Mapping[Tensor, Tensor],
 ) -> None:
     """A tied weight stands under each of its names, so a strict `load_state_dict` accepts it."""
-    weights = ranks.everywhere(failure, lambda: model.state_dict(keep_vars=True))
+    weights = ranks.everywhere(failure, weights_of, model, averages)
     ranks.everywhere(failure, check, weights)
-    outlines = {key: outline(tensor, dtype) for key, tensor in weights.items()}
+    outlines = outlines_of(model, weights, dtype)
     parts = parts_of({key: key for key in weights}, weights)
     draft = ranks.on_main(failure, _start_draft, path)
     try:

@@ -10,9 +10,8 @@ from halfstep._checkpoint import boxes, peft_names, transformers_names, weight_f
 from halfstep._checkpoint.archive import unstorable
 from halfstep._checkpoint.export import outline
 from halfstep._checkpoint.models import some
-from halfstep._checkpoint.subclasses import plain_part
 from halfstep._checkpoint.tensor_files import Stored
-from halfstep._shards import Box, own_slices
+from halfstep._shards import Box, own_slices, plain_part
 
 _MISSING, _MISSHAPEN = "Missing from the file", "Shapes differ"
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from halfstep._checkpoint import boxes
 from halfstep._checkpoint.archive import unstorable
-from halfstep._checkpoint.subclasses import flatten, is_wrapper, plain_part
-from halfstep._shards import Box, is_sharded, own_slices
+from halfstep._checkpoint.subclasses import flatten, is_wrapper
+from halfstep._shards import Box, is_sharded, own_slices, plain_part
 
 _LANES = 61
 """A prime number of separate sums, so that values which trade places change them too."""

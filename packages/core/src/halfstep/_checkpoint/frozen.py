@@ -13,8 +13,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from halfstep._checkpoint import fingerprints
 from halfstep._checkpoint.models import some
-from halfstep._checkpoint.subclasses import is_wrapper, plain_part
-from halfstep._shards import grid_of, is_sharded
+from halfstep._checkpoint.subclasses import is_wrapper
+from halfstep._shards import grid_of, is_sharded, plain_part
 
 Place = tuple[int, str]
 """A model's index, and a key of its state dict."""

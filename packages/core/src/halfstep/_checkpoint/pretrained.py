@@ -5,6 +5,7 @@ place of each tensor, so that it still chooses the files and names, and the valu
 """
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from halfstep._checkpoint import export, generators, peft_names, transformers_names, weight_files
 from halfstep._checkpoint.files import sync_folder
 from halfstep._checkpoint.together import Together
+from halfstep._declared import declared_fp32
 from halfstep._errors import CheckpointError
 from halfstep._protocols import Backend, optional
 from halfstep._shards import is_sharded
@@ -34,6 +36,7 @@ _UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 
 def save_pretrained(
     backend: Backend,
+    averages: Mapping[Tensor, Tensor],
     model: Any,
     /,
     save_directory: str | os.PathLike[str],
@@ -60,12 +63,13 @@ def save_pretrained(
             )
         return own.save_pretrained(save_directory, *args, **options)
     folder = Path(save_directory)
-    if sharded or dtype:
-        return _stream(backend, own, folder, dtype, sharded, options)
+    if sharded or dtype or averages:
+        return _stream(backend, averages, own, folder, dtype, sharded, options)
     if not options.get("is_main_process", True):
         return None
     with _draft(folder, backend.collectives.rank) as draft:
         _write_own(own, folder, draft, options)
+        name_dtype(draft, own, {})
         return _publish(draft, folder)
 
 
@@ -82,6 +86,7 @@ def _what_cannot_stream(model: Any, args: tuple[Any, ...], options: Mapping[str,
 
 def _stream(
     backend: Backend,
+    averages: Mapping[Tensor, Tensor],
     model: Any,
     folder: Path,
     dtype: torch.dtype | None,
@@ -102,7 +107,10 @@ def _stream(
     with contextlib.ExitStack() as stack:
         stack.enter_context(generators.preserved())
         stack.enter_context(optional(backend, "during_checkpoint")())
-        weights = ranks.everywhere(failure, lambda: model.state_dict(keep_vars=True))
+        weights = ranks.everywhere(failure, export.weights_of, model, averages)
+        every = export.outlines_of(
+            model, {k: v for k, v in weights.items() if isinstance(v, Tensor)}, dtype
+        )
         draft = ranks.on_main(failure, lambda: stack.enter_context(_draft(folder, 0)))
         original = options.pop("save_original_format", True)
         options |= {"state_dict": _numbers(weights), "save_original_format": False}
@@ -111,7 +119,7 @@ def _stream(
             chosen = {name: weights[key] for name, key in keys.items()}
             ranks.everywhere(failure, export.check, chosen)
             is_adapter = path.name.startswith("adapter_model")
-            outlines = {name: export.outline(tensor, dtype) for name, tensor in chosen.items()}
+            outlines = {name: every[key] for name, key in keys.items()}
             parts: list[export.Part] = []
             entries, renamed = outlines, {name: name for name in chosen}
             if original and not is_adapter:
@@ -123,7 +131,8 @@ def _stream(
             layout = _split(path, entries, None if is_adapter else limit)
             export.write(ranks, failure, layout, parts, chosen)
             if not is_adapter:
-                ranks.on_main(failure, _describe, path, layout, dtype)
+                ranks.on_main(failure, _write_index, path, layout)
+        ranks.on_main(failure, name_dtype, draft, model, every)
         ranks.on_main(failure, _publish, draft, folder)
 
 
@@ -181,8 +190,7 @@ def _split(path: Path, entries: Mapping[str, Tensor], limit: int | None) -> expo
     }
 
 
-def _describe(path: Path, layout: export.Layout, dtype: torch.dtype | None) -> None:
-    """Write the index if there are several files, and tell the config of the dtype."""
+def _write_index(path: Path, layout: export.Layout) -> None:
     if len(layout) > 1:
         tensors = [tensor for group in layout.values() for tensor in group.values()]
         sizes = {
@@ -193,14 +201,26 @@ def _describe(path: Path, layout: export.Layout, dtype: torch.dtype | None) -> N
         stem, dot, variant = path.stem.partition(".")
         index = path.with_name(f"{stem}.safetensors.index{dot}{variant}.json")
         _write_json(index, {"metadata": sizes, "weight_map": places})
-    if dtype is not None:
-        name, config = str(dtype).removeprefix("torch."), path.with_name("config.json")
 
-        def retyped(part: dict[str, Any]) -> dict[str, Any]:
-            keys = ("dtype", "torch_dtype") if "model_type" in part else ()
-            return part | {key: name for key in keys if part.get(key)}
 
-        _write_json(config, json.loads(config.read_bytes(), object_hook=retyped))
+def name_dtype(folder: Path, model: nn.Module, written: Mapping[str, Tensor]) -> None:
+    """Have the config name a dtype that holds every parameter, since `from_pretrained` casts to it.
+
+    `written` has the tensors that the files do not hold in the model's own dtype.
+    """
+    floats = {key: p for key, p in model.named_parameters() if p.is_floating_point()}
+    dtypes = {p: written.get(key, p).dtype for key, p in floats.items() if p.itemsize > 1}
+    if not dtypes or not (config := folder / "config.json").exists():
+        return
+    declared = declared_fp32(model, min(dtypes.values(), key=lambda dtype: dtype.itemsize))
+    needed = [dtype for p, dtype in dtypes.items() if p not in declared] or [torch.float32]
+    name = str(functools.reduce(torch.promote_types, needed)).removeprefix("torch.")
+
+    def retyped(part: dict[str, Any]) -> dict[str, Any]:
+        keys = ("dtype", "torch_dtype") if "model_type" in part else ()
+        return part | {key: name for key in keys if part.get(key)}
+
+    _write_json(config, json.loads(config.read_bytes(), object_hook=retyped))
 
 
 def _write_json(path: Path, document: Mapping[str, Any]) -> None:

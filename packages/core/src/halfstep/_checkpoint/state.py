@@ -44,6 +44,11 @@ def _capture(
         "optimizers": [optimizers.capture(each, names) for each in job.optimizers],
         "scaler": job.loop.engine.scaler.state_dict(),
     }
+    if averages := job.loop.engine.averages:
+        shared["averages"] = [
+            {key: each.of[p] for key, p in each.model.named_parameters() if p in each.of}
+            for each in averages
+        ]
     if left_out:
         shared["left_out"] = [[*place, record] for place, record in left_out.items()]
     local = {
@@ -183,6 +188,11 @@ class Restoration:
         names = _parameter_names(job)
         for index, each, saved in self._pair("optimizer", job.optimizers, shared["optimizers"]):
             optimizers.check(each, saved, names, f"Optimizer {index}")
+        averages = job.loop.engine.averages, shared.get("averages", [])
+        for index, means, saved in self._pair("average", *averages):
+            shapes = {key: p.shape for key, p in means.model.named_parameters()}
+            if misfits := [key for key in saved if saved[key].shape != shapes.get(key)]:
+                raise ValueError(f"Average {index} is of another model: {models.some(misfits)}.")
         for index, each, saved in self._pair("scheduler", job.schedulers, local["schedulers"]):
             if saved["type"] != (kind := type(each.scheduler).__name__):
                 raise ValueError(f"Scheduler {index} is {saved['type']} there and {kind} here.")
@@ -222,6 +232,10 @@ class Restoration:
             models.restore(model, shared["models"][index] | local["buffers"][index], undo)
         for each, saved in zip(job.optimizers, shared["optimizers"], strict=False):
             optimizers.restore(each, saved, undo)
+        for means, saved in zip(job.loop.engine.averages, shared.get("averages", []), strict=False):
+            undo.by(setattr, means, "of", means.of)
+            pairs = ((p, saved[key]) for key, p in means.model.named_parameters() if key in saved)
+            means.of = {p: read_like(mean, p, p.device) for p, mean in pairs}
         self._restore_step(undo)
         for scheduler, saved in zip(job.schedulers, local["schedulers"], strict=False):
             keeper = scheduler._keeper

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from halfstep._checkpoint import boxes, values
 from halfstep._checkpoint.tensor_files import Stored, checked_shape
-from halfstep._shards import Box, local_part
+from halfstep._shards import Box
 
 _AFRESH = "Or, if it is an optimizer's state, prepare that after the load to start it afresh."
 
@@ -24,16 +24,6 @@ def flatten(wrapper: Any) -> tuple[dict[str, Tensor], Any]:
     """The inner tensors by name, and the context that the class needs to wrap them again."""
     names, context = wrapper.__tensor_flatten__()
     return {name: getattr(wrapper, name) for name in names}, context
-
-
-def plain_part(tensor: Tensor) -> Tensor:
-    """`local_part`, out of a wrapper that only changes how FSDP2 gathers it, as fp8's does."""
-    local = local_part(tensor)
-    if is_wrapper(local) and hasattr(local, "fsdp_pre_all_gather"):
-        inner, *others = flatten(local)[0].values()
-        if not others and (inner.shape, inner.dtype) == (local.shape, local.dtype):
-            return inner
-    return local
 
 
 def map_plain(function: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:

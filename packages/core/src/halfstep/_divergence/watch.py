@@ -12,12 +12,14 @@ from halfstep._divergence.blame import Fault, blame
 from halfstep._divergence.error import Phase
 from halfstep._divergence.message import divergence_error
 from halfstep._divergence.trace import Trace
+from halfstep._errors import warn
 from halfstep._protocols import Backend
 from halfstep._ranks.operations import gather_objects
 
 SKIPS_BEFORE_WATCHING = 16
 HOPELESS_SKIPS = 4
 """How many watched updates in a row must fail in a way that no lower loss scale can mend."""
+MANY_SKIPS = 25
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Watch:
         self._backend = backend
         self._models: list[tuple[nn.Module, bool]] = []
         self._streaks: dict[Hashable, _Streak] = {}
+        self._skipped_at: dict[Hashable, deque[int]] = {}
+        """Each optimizer's count of applied updates at its latest skips."""
         self._trace = Trace()
 
     def add_model(self, module: nn.Module, compiled: bool) -> None:
@@ -51,6 +55,7 @@ class Watch:
 
     def forget(self, key: Hashable) -> None:
         self._streaks.pop(key, None)
+        self._skipped_at.pop(key, None)
         self._set_active(any(s.skips >= SKIPS_BEFORE_WATCHING for s in self._streaks.values()))
 
     def is_about_to_trace(self) -> bool:
@@ -60,6 +65,16 @@ class Watch:
     def loss(self, loss: Tensor) -> None:
         """Note the unscaled loss of a backward that is about to run."""
         self._trace.loss(loss)
+
+    def count_skip(self, key: Hashable, applied: int, reason: str) -> None:
+        skips = self._skipped_at.setdefault(key, deque(maxlen=MANY_SKIPS))
+        skips.append(applied)
+        if len(skips) == MANY_SKIPS and applied - skips[0] < MANY_SKIPS:
+            skips.clear()
+            warn(
+                f"Most recent updates were skipped, the latest for this reason: {reason}. Look at "
+                "optimizer.last_step to find those batches, and check their data."
+            )
 
     def record(self, key: Hashable, finite: bool, scale: float, at_floor: bool) -> None:
         """Note how a window ended. `at_floor` says that backing off can help no more."""

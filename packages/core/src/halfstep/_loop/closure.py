@@ -61,6 +61,7 @@ class _Evaluations:
     def run(self) -> Any:
         loop, engine, window = self._loop, self._engine, self._window
         engine.catch_up()
+        engine.begin_averages(window)
         undo = _snapshot(window) if engine.settings.guard else lambda: None
         try:
             if window.reached and (overflow := self._unscale_and_judge()):
@@ -114,7 +115,7 @@ class _Evaluations:
         engine, window = self._engine, self._window
         self._stepper.complete_gradients()
         verdict, reason = engine.judge_now(window)
-        if reason == NONFINITE and not engine.scaler.at_floor():
+        if reason == NONFINITE and not engine.scaler.at_floor() and verdict.may_be_overflow():
             return verdict
         self._verdicts.append((verdict, reason))
         if reason:

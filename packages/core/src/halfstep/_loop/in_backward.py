@@ -43,6 +43,7 @@ def backward_and_update(
         raise ValueError(
             f"{type(optimizer).__name__} runs the backward, and takes no {list(options)}."
         )
+    engine.begin_averages(window)
     if engine.watch.active:
         engine.watch.loss(loss)
     tally = engine.tally(loss, 1.0 if weight is None else engine.numbers.weight(weight))

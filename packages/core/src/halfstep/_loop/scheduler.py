@@ -84,6 +84,8 @@ class ScheduleKeeper:
             self.held_call = call
         if window.updates != self.ticked_at:
             self.ticked_at = window.updates
+            # After a load, torch would warn that the optimizer has not stepped yet.
+            vars(window.optimizer)["_opt_called"] = True
             self.scheduler.step(*call[0], **call[1])
 
     def __reduce__(self) -> tuple[Any, ...]:

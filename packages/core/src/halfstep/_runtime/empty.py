@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from halfstep._runtime.writes import noting_writes, start_as, stop_noting
 from halfstep.backends._filling import is_ordinary, meta_twin
 
 
@@ -16,11 +17,19 @@ def empty_weights() -> Iterator[None]:
     """Modules that this thread builds in the block get meta parameters, and real buffers."""
     thread = threading.get_ident()
     twins: Any = WeakTensorKeyDictionary()  # so that ties hold
+    made: Any = WeakTensorKeyDictionary()
 
     def replace(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta or not is_ordinary(parameter) or threading.get_ident() != thread:
+        is_real = parameter.device.type != "meta"
+        if not (is_real and is_ordinary(parameter) and threading.get_ident() == thread):
             return None
-        return twins.setdefault(parameter, meta_twin(parameter))
+        if parameter not in twins:
+            twins[parameter] = meta_twin(parameter)
+            start_as(twins[parameter], parameter)
+            made[twins[parameter]] = None
+        return twins[parameter]
 
-    with nn.modules.module.register_module_parameter_registration_hook(replace):
+    with nn.modules.module.register_module_parameter_registration_hook(replace), noting_writes():
         yield
+    for twin in made:
+        stop_noting(twin)

@@ -11,13 +11,18 @@ Rule = tuple[str, Callable[[], Any]]
 """A call, and the name of the module within which it writes."""
 
 
-def rules_of(root: nn.Module) -> list[Rule]:
-    """In the order in which constructors call them: layers, whole models, and then adapters."""
+def rules_of_layers(root: nn.Module) -> list[Rule]:
+    return [
+        (name, getattr(module, method))
+        for name, module in _children_first(root, "")
+        for method in ("reset_parameters", "_reset_parameters")
+        if _arguments(module, method) == 0
+    ]
+
+
+def rules_of_models(root: nn.Module) -> list[Rule]:
+    """Constructors call these after the layers' own: those of whole models, and then adapters'."""
     rules: list[Rule] = []
-    for name, module in _children_first(root, ""):
-        for method in "reset_parameters", "_reset_parameters":
-            if _arguments(module, method) == 0:
-                rules.append((name, getattr(module, method)))
     for method in "_init_weights", "init_weights":
         rules += _of_models(root, "", method, None)
     configs = getattr(root, "peft_config", {})

@@ -1,7 +1,8 @@
 """Gives values to the tensors of a model that was built on the meta device.
 
-The model's rules are written for whole tensors. So they run once for each group of layers, with
-that group whole and all others on the meta device, and each rank keeps its part of the result.
+What the constructor wrote is written again. Where that cannot be, the model's own rules run. They
+are written for whole tensors, so they run once for each group of layers, with that group whole and
+all others on the meta device, and each rank keeps its part of the result.
 """
 
 import contextlib
@@ -13,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from halfstep._checkpoint.models import some
-from halfstep._errors import HalfstepError, warn
-from halfstep._runtime.init_rules import is_from_transformers, rules_of
+from halfstep._errors import HalfstepError
+from halfstep._runtime.init_rules import is_from_transformers, rules_of_layers, rules_of_models
+from halfstep._runtime.writes import Write, noting_writes, writes_of
 from halfstep._shards import local_part
 from halfstep.backends._filling import fill, meta_like
 
@@ -25,27 +27,70 @@ _UNSET = 0xFF
 
 class AsBuilt(NamedTuple):
     dtype: torch.dtype
-    writes: int
-    """How often the constructor wrote to it."""
+    writes: list[Write] | None
+    """What gives it the constructor's values. None leaves that to the rules, and none to a file."""
 
 
 def empty_tensors(module: nn.Module) -> dict[str, AsBuilt]:
-    return {n: AsBuilt(t.dtype, t._version) for n, t in _tensors(module).items() if t.is_meta}
+    empty = {name: tensor for name, tensor in _tensors(module).items() if tensor.is_meta}
+    if not empty:
+        return {}
+    by_layers, by_all, counts = _rehearse(module)
+    built = {name: _looks(tensor) for name, tensor in empty.items()}
+    # If the constructor never called the model's rules, they are meant to run after it.
+    were_called = any(built[name] == by_all[name] != by_layers[name] for name in empty)
+
+    def writes(name: str, tensor: Tensor) -> list[Write] | None:
+        own, by_rules = writes_of(tensor), by_all[name]
+        if own is None:  # built with torch.device("meta"), which leaves only a count of writes
+            is_theirs = any(is_from_transformers(module.get_submodule(o)) for o in _owners(name))
+            return None if is_theirs or tensor._version <= counts[name] else []
+        if not own or (by_rules != by_layers[name] and not were_called):
+            return None
+        if all(each.operation for each in own):
+            return own
+        return None if by_rules and built[name][-len(by_rules) :] == by_rules else []
+
+    return {name: AsBuilt(tensor.dtype, writes(name, tensor)) for name, tensor in empty.items()}
+
+
+def _rehearse(
+    module: nn.Module,
+) -> tuple[dict[str, list[object]], dict[str, list[object]], dict[str, int]]:
+    """What the layers' rules write to each tensor, what all rules do, and how often."""
+    found = []
+    with _on_meta(module), torch.no_grad(), torch.random.fork_rng([]):
+        for rules in rules_of_layers(module), rules_of_models(module):
+            with contextlib.suppress(Exception), noting_writes():  # `initialise` reports it
+                for _, rule in rules:
+                    rule()
+            found.append({name: _looks(tensor) for name, tensor in _tensors(module).items()})
+        return found[0], found[1], {name: t._version for name, t in _tensors(module).items()}
+
+
+def _looks(tensor: Tensor) -> list[object]:
+    return [each.looks() for each in writes_of(tensor) or ()]
 
 
 def initialise(
     module: nn.Module, empty: Mapping[str, AsBuilt], seed: int, device: torch.device
 ) -> None:
     """The values depend on the seed and the kind of device, but not on how the model is sharded."""
-    live, rules = _tensors(module), rules_of(module)
+    live, rules = _tensors(module), rules_of_layers(module) + rules_of_models(module)
     names_of: dict[Tensor, list[str]] = {}
     for name, tensor in live.items():
         names_of.setdefault(tensor, []).append(name)
-    unfilled, overwritten, failure = [], [], ""
+    # Tensors that were copied from each other share their writes, and so come out equal.
+    seeds = {
+        write: seed - 1 - at
+        for at, write in enumerate(w for e in empty.values() for w in e.writes or ())
+    }
+    unfilled, failure = [], ""
     with _on_meta(module), torch.no_grad():
         for index, group in enumerate(_groups({live[n]: n for n in empty})):
-            affected = {owner for t in group for name in names_of[t] for owner in _owners(name)}
-            for tensor, name in group.items():
+            ruled = {tensor: name for tensor, name in group.items() if empty[name].writes is None}
+            affected = {owner for t in ruled for name in names_of[t] for owner in _owners(name)}
+            for tensor, name in ruled.items():
                 _place(module, names_of[tensor], _unset(tensor, empty[name].dtype, device))
             try:
                 with _seeded(seed + index, device):
@@ -53,27 +98,23 @@ def initialise(
                         if owner in affected:
                             rule()
             except Exception as error:  # It matters only if no file is loaded.
-                failure = f" Its rules raised {type(error).__name__}: {error}."
-                for tensor, name in group.items():
-                    _place(module, names_of[tensor], _unset(tensor, empty[name].dtype, device))
+                failure, ruled = f" Its rules raised {type(error).__name__}: {error}.", {}
             for tensor, name in group.items():
-                whole = _find(module, name)
+                whole = (
+                    _find(module, name)
+                    if tensor in ruled
+                    else _unset(tensor, empty[name].dtype, device)
+                )
+                for write in empty[name].writes or ():
+                    with _seeded(seeds[write], device):
+                        write.repeat_on(whole)
                 if _is_unset(whole):
                     unfilled.append(name)
-                elif whole._version < empty[name].writes:
-                    owners = map(module.get_submodule, _owners(name))
-                    overwritten += [] if any(map(is_from_transformers, owners)) else [name]
                 fill(tensor, whole)
                 _place(module, names_of[tensor], _stand_in(tensor))
                 del whole
     if unfilled:
         _Refusal(module, unfilled, failure)
-    if overwritten:
-        warn(
-            f"The constructor writes to {some(overwritten, 5)} more often than the model's rules "
-            "for initialising do, and those writes were lost on the meta device. Unless you load "
-            "weights next, move them to a reset_parameters or init_weights method."
-        )
 
 
 class _Refusal:
@@ -89,8 +130,8 @@ class _Refusal:
         if left := [n for n in self._names if n in live and _is_unset(local_part(live[n]))]:
             raise HalfstepError(
                 f"This model was built on the meta device, and nothing has filled {some(left, 8)}."
-                f"{self._failure} Call rt.load_weights(model, path) after rt.prepare, or give the "
-                "module that owns them a reset_parameters method."
+                f"{self._failure} Call rt.load_weights(model, path) after rt.prepare, or set their "
+                "values in a reset_parameters method that the constructor calls."
             )
         for hook in self._hooks:
             hook.remove()
@@ -147,8 +188,9 @@ def _on_meta(module: nn.Module) -> Iterator[None]:
     """Out of the rules' reach, which would overwrite a pretrained part too."""
     live = _tensors(module)
     try:
+        stand_ins = {tensor: _stand_in(tensor) for tensor in live.values()}
         for name, tensor in live.items():
-            _place(module, [name], _stand_in(tensor))
+            _place(module, [name], stand_ins[tensor])
         yield
     finally:
         for name, tensor in live.items():
@@ -169,8 +211,7 @@ def _unset(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
         raw = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
     else:
         raw = torch.empty(size, dtype=torch.uint8, device=device)
-    # Through .data, so that only the rules' writes are counted.
-    return _alike(raw.fill_(_UNSET).view(dtype).view(like.shape).data, like)
+    return _alike(raw.fill_(_UNSET).view(dtype).view(like.shape), like)
 
 
 def _is_unset(tensor: Tensor) -> bool:

@@ -13,12 +13,12 @@ from halfstep._divergence.trace import recomputing
 from halfstep._loop.adapter import LoopAdapter
 from halfstep._protocols import Backend, optional
 from halfstep._ranks.faults import waiting
-from halfstep._runtime.outputs import widen_outputs
+from halfstep._runtime.keep_fp32 import widen
 from halfstep._runtime.peers import Peers
 from halfstep._runtime.weights import explain_mixed_dtypes
 from halfstep._runtime.wiring import Wiring
 from halfstep._shards import is_sharded
-from halfstep._tree import tensors_in
+from halfstep._tree import map_tensors, tensors_in
 from halfstep.backends._repair import follow
 from halfstep.backends._shard_options import SHARDING
 
@@ -31,7 +31,9 @@ _SHARED = (
 _OWN = ("_halfstep", "_compiled_call_impl")
 
 
-class _Link:
+class Link:
+    """What a prepared model does around each call. The job holds this, and not the wrapper."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -44,11 +46,12 @@ class _Link:
         self.module, self.backend, self.upcast = module, backend, upcast
         self.compile_options, self.peers, self.job = compile_options, peers, job
         self.compiled: Callable[..., Any] | None = None
+        self.was_called = False
         self.graphs = None if job is None else job[1].passes.graphs(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has weights of its own, so it has no part in this job's windows."""
-        return _Link, (self.module, self.backend, self.upcast, self.compile_options, self.peers)
+        return Link, (self.module, self.backend, self.upcast, self.compile_options, self.peers)
 
     def leave_job(self) -> None:
         self.job = self.compiled = self.graphs = None
@@ -82,7 +85,7 @@ class _Link:
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.job is None or torch.compiler.is_compiling():
             return self._compute(function, args, kwargs)
-        loop, wiring = self.job
+        (loop, wiring), self.was_called = self.job, True
         if training := torch.is_grad_enabled():
             wiring.before_forward()
             loop.engine.gathers.loss_is_due = True
@@ -107,6 +110,12 @@ class _Link:
 
         return self.run(sharded, *args, **kwargs)
 
+    def save_pretrained(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        from halfstep._checkpoint.pretrained import save_pretrained
+
+        averages = {} if self.job is None else self.job[0].engine.applied_averages()
+        return save_pretrained(self.backend, averages, module, *args, **kwargs)
+
     def meet(self, inputs: Any) -> None:
         if self.peers is not None and not recomputing():
             self.peers.before_forward(inputs)
@@ -121,34 +130,18 @@ class _Link:
             # A sharded model gathers its weights here.
             with waiting("the forward", optional(self.backend.collectives, "timeout")):
                 raise
-        if not self.upcast:
-            return outputs
-        outputs, deferred = widen_outputs(outputs, self.backend)
-        for tensor in deferred:
-            tensor.copy_if_shared()
-        return outputs
+        return map_tensors(widen, outputs) if self.upcast else outputs
 
 
 class PreparedModel(nn.Module):
-    _halfstep: _Link
+    _halfstep: Link
 
-    def __init__(
-        self,
-        module: nn.Module,
-        job: Job,
-        wiring: Wiring,
-        upcast: bool,
-    ) -> None:
-        compile_options = wiring.passes.speed.compile_whole
-        upcast, backend = upcast and job.backend.precision != "fp32", job.backend
-        peers = Peers(backend, size) if (size := job.loop.engine.layout.tensor) > 1 else None
+    def __init__(self, link: Link) -> None:
         # First, so that a deep copy starts at the module, which may know how to copy its shards.
-        self._halfstep = _Link(module, backend, upcast, compile_options, peers, (job.loop, wiring))
+        self._halfstep, module = link, link.module
         vars(self).update(vars(nn.Module()))
         vars(self).update({name: vars(module)[name] for name in _SHARED})
         del vars(self)["training"]
-        if sharding := vars(module).get(SHARDING):  # so that the unwrapped model saves too
-            sharding.save_pretrained = functools.partial(_save_pretrained, backend)
         self._show_forward()
 
     def _show_forward(self) -> None:
@@ -196,7 +189,7 @@ class PreparedModel(nn.Module):
         link = self._halfstep
         value = getattr(link.module, name)
         if name == "save_pretrained" and inspect.ismethod(value):
-            saving = functools.partial(_save_pretrained, link.backend, link.module)
+            saving = functools.partial(link.save_pretrained, link.module)
             return functools.update_wrapper(saving, value)
         if inspect.ismethod(value) and value.__self__ is link.module:
             # Methods such as `generate` compute too, so they get the same precision as a call.
@@ -239,10 +232,14 @@ class PreparedModel(nn.Module):
         return bool(unwrap(self))
 
 
-def _save_pretrained(backend: Backend, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    from halfstep._checkpoint.pretrained import save_pretrained
-
-    return save_pretrained(backend, module, *args, **kwargs)
+def link_to(module: nn.Module, job: Job, wiring: Wiring, upcast: bool) -> Link:
+    backend, options = job.backend, wiring.passes.speed.compile_whole
+    peers = Peers(backend, size) if (size := job.loop.engine.layout.tensor) > 1 else None
+    upcast = upcast and backend.precision != "fp32"
+    link = Link(module, backend, upcast, options, peers, (job.loop, wiring))
+    if sharding := vars(module).get(SHARDING):  # so that the unwrapped model saves too
+        sharding.save_pretrained = link.save_pretrained
+    return link
 
 
 def unwrap(model: nn.Module) -> Any:

@@ -1,8 +1,11 @@
 """`rt.prepare` and `rt.release`: objects join a job, in whatever order they come, and leave it."""
 
+import gc
+import itertools
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from torch.optim import LBFGS, Optimizer
@@ -14,14 +17,16 @@ from halfstep._loop.adapter import Accumulate
 from halfstep._loop.closure import cannot_accumulate
 from halfstep._loop.in_backward import refuse_what_it_cannot_do, updates_in_backward
 from halfstep._loop.scheduler import PreparedScheduler, is_scheduler
+from halfstep._ranks.exchange import exchange
 from halfstep._runtime.keep_fp32 import check_patterns
-from halfstep._runtime.model import PreparedModel, unwrap
+from halfstep._runtime.model import Link, PreparedModel, link_to, unwrap
 from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.peers import Peers
-from halfstep._runtime.weights import Weights, refuse_fp16
+from halfstep._runtime.weights import Weights, refuse_fp16, refuse_narrow_average
 from halfstep._runtime.wiring import Wiring
 from halfstep._speed.options import Speed
 from halfstep._speed.passes import Passes
+from halfstep._step.average import Average, Means
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,9 @@ class Preparer:
         self.wiring = Wiring(job, options.keep_fp32, options.shard, options.weights, passes)
         # Keyed by id, and each entry keeps its original alive.
         self._prepared: dict[int, tuple[Any, Any]] = {}
+        self._wrappers: weakref.WeakValueDictionary[Link, PreparedModel] = (
+            weakref.WeakValueDictionary()
+        )
 
     def prepare(
         self, objects: Sequence[Any], close_window: bool | None, split: bool | None
@@ -47,6 +55,8 @@ class Preparer:
         originals = [_original(each) for each in objects]
         new = {id(each): each for each in originals if id(each) not in self._prepared}
         new.pop(id(None), None)
+        if any(isinstance(each, nn.Module) for each in new.values()):
+            self._release_dropped_models()
         self._check(list(new.values()))
         loaders = [each for each in originals if isinstance(each, DataLoader)]
         for name, value in ("close_window", close_window), ("split", split):
@@ -66,16 +76,29 @@ class Preparer:
         for original in sorted(new.values(), key=lambda each: not isinstance(each, Optimizer)):
             self._prepared[id(original)] = (original, self._wrap(original, split))
         prepared = [None if each is None else self._prepared[id(each)][1] for each in originals]
+        prepared = [self._wrapper(each) if isinstance(each, Link) else each for each in prepared]
         for each in prepared:
             if close_window is not None and isinstance(each, PreparedLoader):
                 each._source.closes_windows = close_window
         self._join()
         return prepared
 
+    def add_average(self, module: nn.Module, decay: float) -> Average:
+        if not self._is_in_a_model(module):
+            raise ValueError("rt.average takes a model that rt.prepare returned, or a part of one.")
+        means = Means(module, decay, self.wiring.drop_copies)
+        self.job.loop.engine.averages.append(means)
+        return means.public
+
+    def _is_in_a_model(self, module: nn.Module) -> bool:
+        return any(layer is module for model in self.job.models for layer in model.modules())
+
     def release(self, objects: Sequence[Any]) -> None:
-        job, leaving = self.job, {}
+        job, leaving, averages = self.job, {}, self.job.loop.engine.averages
         known = {key: own for key, (_, own) in self._prepared.items()}
         known |= {id(own): own for own in known.values()}
+        known |= {id(wrapper): link for link, wrapper in self._wrappers.items()}
+        known |= {id(means.public): means for means in averages}
         for each in objects:
             if each is not None and id(each) not in known:
                 raise ValueError(
@@ -88,8 +111,8 @@ class Preparer:
         staying = [w for w in job.loop.engine.windows if w.optimizer not in gone]
         trained = {parameter for window in staying for parameter in window.parameters()}
         for each in leaving.values():
-            sharded = isinstance(each, PreparedModel) and self.wiring.is_sharded(unwrap(each))
-            if sharded and not trained.isdisjoint(each.parameters()):
+            sharded = isinstance(each, Link) and self.wiring.is_sharded(each.module)
+            if sharded and not trained.isdisjoint(each.module.parameters()):
                 raise ValueError(
                     "A prepared optimizer still trains this sharded model. Release both at once."
                 )
@@ -98,6 +121,7 @@ class Preparer:
         for each in leaving.values():
             self._unwrap(each)
         self._prepared = {k: v for k, v in self._prepared.items() if id(v[1]) not in leaving}
+        averages[:] = [each for each in averages if self._is_in_a_model(each.model)]
         self._join()
 
     def check_optimizers(self, accumulate: Accumulate, new: Sequence[Optimizer] = ()) -> None:
@@ -127,6 +151,10 @@ class Preparer:
         modules = [each for each in objects if isinstance(each, nn.Module)]
         several_ranks = job.backend.collectives.world_size > 1
         for module in modules:
+            if self.options.weights != "fp32" or not any(
+                p.requires_grad for p in module.parameters()
+            ):
+                refuse_narrow_average(module)
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 raise ValueError("prepare applies DDP by itself. Pass it the bare model.")
             if several_ranks and any(map(nn.parameter.is_lazy, module.parameters())):
@@ -144,9 +172,9 @@ class Preparer:
         if isinstance(original, nn.Module):
             job.models.append(module := self.wiring.add_model(original))
             job.loop.engine.watch.add_model(module, options.speed.compile is not None)
-            model = PreparedModel(module, job, self.wiring, options.upcast_outputs)
-            self._prepared[id(module)] = (module, model)
-            return model
+            link = link_to(module, job, self.wiring, options.upcast_outputs)
+            self._prepared[id(module)] = (module, link)
+            return link
         if isinstance(original, Optimizer):
             return PreparedOptimizer(original, job.loop, self.wiring.join)
         if is_scheduler(original):
@@ -161,20 +189,71 @@ class Preparer:
 
     def _unwrap(self, prepared: Any) -> None:
         job = self.job
-        if isinstance(prepared, PreparedModel):
-            module = unwrap(prepared)
+        if isinstance(prepared, Link):
+            module = prepared.module
             job.models[:] = [each for each in job.models if each is not module]
             job.loop.engine.watch.remove_model(module)
             self.wiring.remove_model(module)
-            prepared._halfstep.leave_job()
+            prepared.leave_job()
+            self._wrappers.pop(prepared, None)
         elif isinstance(prepared, PreparedOptimizer):
             prepared._release()
+        elif isinstance(prepared, Means):
+            job.loop.engine.averages.remove(prepared)
         elif isinstance(prepared, PreparedScheduler):
             job.schedulers.remove(prepared)
             prepared._keeper.leave()
         else:
             job.loaders.remove(prepared)
             prepared._release()
+
+    def _wrapper(self, link: Link) -> PreparedModel:
+        if (wrapper := self._wrappers.get(link)) is None:
+            wrapper = self._wrappers[link] = PreparedModel(link)
+        return wrapper
+
+    def _release_dropped_models(self) -> None:
+        """Those that were used, and that the program no longer holds, go with their optimizers.
+
+        Only letting go of a model tells whether the program still holds the original.
+        """
+        job, averages = self.job, self.job.loop.engine.averages
+        links = [self._prepared[id(module)][1] for module in job.models]
+        averaged = {layer for means in averages for layer in means.model.modules()}
+        unused = [
+            link.was_called
+            and link not in self._wrappers
+            and averaged.isdisjoint(link.module.modules())
+            for link in links
+        ]
+        if not any(unused := self._on_all_ranks(unused)):
+            return
+        order = [weakref.ref(module) for module in job.models]
+        had = [{*map(id, module.parameters())} for module in job.models]
+        leaving = list(itertools.compress(links, unused))
+        self._prepared = {k: v for k, v in self._prepared.items() if v[1] not in leaving}
+        del links
+        while leaving:
+            self._unwrap(leaving.pop())
+        self.wiring.join()
+        gc.collect()
+        held = self._on_all_ranks([ref() is not None for ref in order])
+        for ref in itertools.compress(order, held):
+            if id(ref()) not in self._prepared:
+                self._wrap(ref(), None)
+        job.models[:] = [cast(nn.Module, ref()) for ref in itertools.compress(order, held)]
+        owners = [
+            [at for at, keys in enumerate(had) if not keys.isdisjoint(map(id, w.parameters()))]
+            for w in job.loop.engine.windows
+        ]
+        orphaned = [bool(own) and not any(held[at] for at in own) for own in owners]
+        self.release(list(itertools.compress(job.optimizers, orphaned)))
+
+    def _on_all_ranks(self, flags: list[bool]) -> list[bool]:
+        ranks = self.job.backend.collectives
+        if not flags or ranks.world_size == 1:
+            return flags
+        return list(map(all, zip(*exchange(ranks, "prepare", flags), strict=True)))
 
     def _join(self) -> None:
         for scheduler in self.job.schedulers:

@@ -31,8 +31,9 @@ from halfstep._runtime.model import unwrap
 from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.prepare import ModelOptions, Preparer
 from halfstep._runtime.scaler import CurrentScaler
-from halfstep._runtime.weights import check_precision, parse_weights
+from halfstep._runtime.weights import check_precision, parse_weights, refuse_narrow_average
 from halfstep._speed.options import parse_speed
+from halfstep._step.average import Average
 from halfstep._text import suggest
 from halfstep._tree import tensors_in
 from halfstep.backends._registry import get_backend, option_names, resolve, unknown_options
@@ -94,7 +95,7 @@ class Runtime:
         scaling = self._scaler.is_enabled()
         if scaling and skip_nonfinite is False:
             raise ValueError("fp16 finds its loss scale by skipping. Leave skip_nonfinite unset.")
-        guard = (scaling or not self._backend.lazy) if skip_nonfinite is None else skip_nonfinite
+        guard = skip_nonfinite is not False
         limit = None if max_grad_norm is None else float(max_grad_norm)
         layout = sharding.layout(self.world_size) if shard else Layout(replicate=self.world_size)
         self._loop = LoopAdapter(
@@ -197,6 +198,16 @@ class Runtime:
         self._backend.seed(seed)
         torch.manual_seed(seed)
 
+    def average(self, model: nn.Module, decay: float = 0.999) -> Average:
+        """An fp32 moving average of the weights, which follows each update and is saved."""
+        if (
+            isinstance(decay, bool)
+            or not isinstance(decay, numbers.Real)
+            or not 0 <= float(decay) <= 1
+        ):
+            raise ValueError(f"decay must be a number from 0 to 1, such as 0.999, not {decay!r}.")
+        return self._preparer.add_average(unwrap(model), float(decay))
+
     # The step
 
     def backward(
@@ -228,8 +239,6 @@ class Runtime:
             wiring.join()
         else:
             loop.backward(loss, weight, bool(last) if loop.manual else None, options)
-        if not windows:
-            wiring.trained_from_outside()
 
     @property
     def sync_gradients(self) -> bool:
@@ -359,6 +368,7 @@ class Runtime:
             raise TypeError(
                 f"{name!r} needs state_dict and load_state_dict. Pass plain values to save(extra=)."
             )
+        refuse_narrow_average(stateful)
         if self._job.registered.setdefault(name, stateful) is not stateful:
             raise ValueError(f"Another object is registered as {name!r}. Choose a new name.")
 
@@ -407,6 +417,7 @@ class Runtime:
                 self._checkpoints.wait()
         finally:
             self._loop.others.track([], narrow=False, reduced=False)
+            optional(self._backend, "close")()
             self._backend.collectives.close()
 
     @contextmanager

@@ -67,7 +67,8 @@ class Values:
     def _agree(self, module: nn.Module) -> None:
         """Rank 0's model counts, so the others may have built theirs empty."""
         shapes = {name: tuple(p.shape) for name, p in module.named_parameters()}
-        ranks = exchange(self._backend.collectives, "prepare", (shapes, self._empty, self._seed))
+        empty = {} if self._backend.collectives.rank else self._empty
+        ranks = exchange(self._backend.collectives, "prepare", (shapes, empty, self._seed))
         for name in {name: None for theirs, *_ in ranks for name in theirs}:
             if len(set(found := [theirs.get(name, "absent") for theirs, *_ in ranks])) > 1:
                 raise ValueError(

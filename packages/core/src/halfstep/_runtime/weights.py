@@ -6,8 +6,11 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.optim.swa_utils import AveragedModel
 
 from halfstep._bf16.rounding import is_plain
+from halfstep._declared import declared_fp32
 from halfstep._errors import HalfstepError, warn
 from halfstep._precision import Precision, parse_precision
 from halfstep._runtime.keep_fp32 import HALF_DTYPES, kept_modules
@@ -16,6 +19,9 @@ from halfstep.backends._repair import adopt
 
 Weights = Literal["fp32", "bf16", "keep"]
 
+_WITH_STATISTICS = next(c for c in nn.BatchNorm1d.__mro__ if issubclass(nn.InstanceNorm1d, c))
+_NORMS = nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, _WITH_STATISTICS
+"""Their kernels want weight and bias in one dtype."""
 _NO_FP16 = (
     "fp16's range is too narrow for unscaled gradients and their squares, which become 0. Use "
     "weights='fp32' with precision='fp16', or bf16 for both."
@@ -62,45 +68,78 @@ def explain_mixed_dtypes(error: RuntimeError) -> None:
         ) from error
 
 
-def upcast_trainable(
-    parameters: Iterable[Tensor],
-    module: nn.Module | None = None,
-    dtypes: Collection[torch.dtype] = HALF_DTYPES,
-) -> None:
-    """Give those that train 32 bits, since 16 round small updates away."""
-    narrow = {p for p in parameters if p.requires_grad and p.dtype in dtypes}
-    if not narrow:
-        return
-    dtype = next(iter(narrow)).dtype
-    for layer in module.modules() if module is not None else ():
-        # A norm's statistics must match its weights.
-        if not narrow.isdisjoint(layer.parameters(recurse=False)):
-            _widen_buffers(layer)
-    _convert(dict.fromkeys(narrow, torch.float32), module)
-    warn(
-        f"Upcast {len(narrow)} trainable parameters from {dtype} to fp32, since 16 bits round "
-        "small updates away. Frozen parameters keep their dtype."
-        + " Runtime(weights='bf16') trains in half the memory."
-        * (dtype is torch.bfloat16)
+def refuse_narrow_average(candidate: object) -> None:
+    tensors = candidate.parameters() if isinstance(candidate, AveragedModel) else ()
+    if any(tensor.dtype in HALF_DTYPES for tensor in tensors):
+        raise ValueError(
+            "This AveragedModel has 16 bits, which round its small steps away, so it would stop "
+            "moving. Use rt.average(model, decay=...), which is in fp32."
+        )
+
+
+def changes_of_dtype(
+    module: nn.Module, weights: Weights, trained: set[Tensor], keep_fp32: Collection[str]
+) -> dict[Tensor, torch.dtype]:
+    """For the parameters that train, and for what must have one dtype with them."""
+    if weights == "keep":
+        return {}
+    wide = declared_fp32(module, torch.bfloat16)
+    wide |= {p for layer in kept_modules(module, keep_fp32) for p in layer.parameters()}
+    for layer in module.modules():
+        own = [*layer.parameters(recurse=False)]
+        if trained.isdisjoint(own):
+            continue
+        is_norm = isinstance(layer, _NORMS)
+        beside_fp32 = is_norm and any(p.dtype is torch.float32 and p not in trained for p in own)
+        if weights == "fp32" or beside_fp32 or _has_statistics(layer):
+            wide.update(p for p in own if p in trained or is_norm)
+            if any(p.dtype in HALF_DTYPES for p in own):
+                wide.update(layer.buffers(recurse=False))
+    wanted = {p: torch.float32 if _is_scalar(p) else torch.bfloat16 for p in trained}
+    wanted |= dict.fromkeys(wide, torch.float32)
+    return {
+        tensor: dtype
+        for tensor, dtype in wanted.items()
+        if tensor.dtype in {torch.float32, *HALF_DTYPES} - {dtype} and is_plain(tensor)
+    }
+
+
+def upcast(parameters: Iterable[Tensor], weights: Weights) -> None:
+    """For an optimizer's parameters that belong to no model."""
+    narrow = {"fp32": HALF_DTYPES, "bf16": (torch.float16,), "keep": ()}[weights]
+    convert(
+        {p: torch.float32 for p in parameters if p.requires_grad and p.dtype in narrow}, weights
     )
 
 
-def keep_in_bf16(module: nn.Module, keep_fp32: Collection[str]) -> None:
-    """All but `keep_fp32` modules, norms with statistics, and scalars."""
-    tracking = [layer for layer in module.modules() if _has_statistics(layer)]
-    for layer in tracking:
-        _widen_buffers(layer)
-    exempt = (*tracking, *kept_modules(module, keep_fp32))
-    wide = {p for layer in exempt for p in layer.parameters(recurse=False)}
-    wanted = {
-        p: torch.float32 if p in wide or _is_scalar(p) else torch.bfloat16
-        for p in module.parameters()
-        if p.dtype in (torch.float32, *HALF_DTYPES) and is_plain(p)
-    }
-    _convert({p: dtype for p, dtype in wanted.items() if p.dtype is not dtype}, module)
+def convert(
+    dtypes: dict[Tensor, torch.dtype], weights: Weights, module: nn.Module | None = None
+) -> None:
+    """In place, but for a sharded parameter, which is replaced in the module."""
+    if weights == "fp32" and (narrow := [p.dtype for p in dtypes if p.requires_grad]):
+        warn(
+            f"Upcast {len(narrow)} trainable parameters from {narrow[0]} to fp32, since 16 bits "
+            "round small updates away. Frozen parameters keep their dtype."
+            + " Runtime(weights='bf16') trains in half the memory."
+            * (torch.bfloat16 in narrow)
+        )
+    replaced: dict[Tensor, Tensor] = {}
+    for tensor, dtype in dtypes.items():
+        gradient, new = tensor.grad, tensor
+        if is_sharded(tensor):
+            new = replaced[tensor] = nn.Parameter(tensor.detach().to(dtype), tensor.requires_grad)
+        else:
+            tensor.grad = None
+            tensor.data = tensor.data.to(dtype)
+        new.grad = None if gradient is None else gradient.to(dtype)
+    if module is not None:
+        adopt(module, replaced)
+
+
+def match_norms_inputs(module: nn.Module) -> None:
     for layer in module.modules():
-        is_norm = isinstance(layer, (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm))
-        if is_norm and _match_weight not in layer._forward_pre_hooks.values():
+        is_plain_norm = isinstance(layer, _NORMS) and not _has_statistics(layer)
+        if is_plain_norm and _match_weight not in layer._forward_pre_hooks.values():
             layer.register_forward_pre_hook(_match_weight)
 
 
@@ -113,32 +152,10 @@ def _match_weight(norm: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
 
 def _has_statistics(layer: nn.Module) -> bool:
     """A norm's running variance, or the vectors of a spectral norm in either of torch's forms."""
-    if isinstance(layer, nn.utils.parametrize.ParametrizationList):
-        return any(map(_has_statistics, layer))
-    return any(name == "running_var" or name.endswith("_u") for name in layer._buffers)
+    parts = list(layer) if isinstance(layer, nn.utils.parametrize.ParametrizationList) else [layer]
+    kinds = _WITH_STATISTICS, SpectralNorm, getattr(nn.utils.parametrizations, "_SpectralNorm", ())
+    return any(isinstance(each, kinds) for each in (*parts, *layer._forward_pre_hooks.values()))
 
 
 def _is_scalar(parameter: Tensor) -> bool:
     return not nn.parameter.is_lazy(parameter) and parameter.ndim == 0
-
-
-def _widen_buffers(layer: nn.Module) -> None:
-    for buffer in layer.buffers(recurse=False):
-        if buffer.dtype in HALF_DTYPES:
-            buffer.data = buffer.data.float()
-
-
-def _convert(dtypes: dict[Any, torch.dtype], module: nn.Module | None) -> None:
-    """In place, but for a sharded parameter, which is replaced in the module."""
-    replaced: dict[Tensor, Tensor] = {}
-    for parameter, dtype in dtypes.items():
-        gradient, new = parameter.grad, parameter
-        if is_sharded(parameter):
-            new = nn.Parameter(parameter.detach().to(dtype), parameter.requires_grad)
-            replaced[parameter] = new
-        else:
-            parameter.grad = None
-            parameter.data = parameter.data.to(dtype)
-        new.grad = None if gradient is None else gradient.to(dtype)
-    if module is not None:
-        adopt(module, replaced)

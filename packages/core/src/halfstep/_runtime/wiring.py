@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -13,20 +14,22 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from halfstep._checkpoint.job import Job
+from halfstep._declared import declared_fp32, layers_holding
 from halfstep._divergence.trace import recomputing
 from halfstep._loop.in_backward import updates_in_backward
+from halfstep._precision import AUTOCAST_DTYPES
 from halfstep._protocols import Reducer, optional
+from halfstep._runtime import weights as dtypes
 from halfstep._runtime.keep_fp32 import HALF_DTYPES, kept_names, matching_names, run_in_fp32
 from halfstep._runtime.values import Values
-from halfstep._runtime.weights import Weights, keep_in_bf16, upcast_trainable
+from halfstep._runtime.weights import Weights
 from halfstep._shards import is_sharded
 from halfstep._speed.blocks import compiler_settings
 from halfstep._speed.passes import Passes
 from halfstep.backends._reducers import MeanReducer
-from halfstep.backends._repair import Repair, adopt, rebind
+from halfstep.backends._repair import Repair, adopt, follow, rebind
 
 _needs_gradient, _dtype = attrgetter("requires_grad"), attrgetter("dtype")
-_TOO_NARROW = {"fp32": HALF_DTYPES, "bf16": (torch.float16,)}
 
 
 class Outline:
@@ -77,7 +80,7 @@ class Wiring:
         self._job, self._keep_fp32, self._shard, self._weights = job, keep_fp32, shard, weights
         self.distribute: Callable[..., Reducer] = job.backend.distribute
         """A Trainer that reduces the gradients by itself replaces it."""
-        self._trained_from_outside: set[nn.Module] = set()
+        self._foretold: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
         self._models: dict[nn.Module, _Wired] = {}
         self._loose_reducers: dict[tuple[int, ...], Reducer] = {}
         self._successors: Any = WeakTensorKeyDictionary()
@@ -91,9 +94,12 @@ class Wiring:
     def add_model(self, module: nn.Module) -> nn.Module:
         backend = self._job.backend
         adopt(module, self._successors)
-        upcast, values = self._needs_upcast(module), Values(module, backend, bool(self._shard))
+        kept = self._kept(module)
+        changes = self._changes_of_dtype(module, kept)
+        values = Values(module, backend, bool(self._shard))
         try:
-            kept = self._set_dtypes(module, upcast)
+            now = values.successors(module)
+            self._set_dtypes(module, {now.get(t, t): dtype for t, dtype in changes.items()})
             if values.taken_out:
                 optional(backend, "convert")(module, kept)
             else:
@@ -114,16 +120,14 @@ class Wiring:
     def remove_model(self, module: nn.Module) -> None:
         optional(self._models.pop(module).reducer, "close")()
         self.passes.undo(module)
-        self._trained_from_outside.discard(module)
 
-    def trained_from_outside(self) -> None:
-        """Call it after a backward with no prepared optimizer. Some other one is about to step."""
-        # Upcasting replaces sharded parameters, and that optimizer would not follow.
-        new = [m for m in self._models if m not in self._trained_from_outside]
-        new = [m for m in new if not self.is_sharded(m)]
-        if reached := [m for m in new if any(p.grad is not None for p in m.parameters())]:
-            self._trained_from_outside.update(reached)
-            self.join()
+    def foretell(self, module: nn.Module, trains: bool) -> None:
+        """Whether it trains what needs gradients, for a Trainer that shows its optimizer late."""
+        self._foretold[module] = trains or self._foretold.get(module, False)
+
+    def drop_copies(self) -> None:
+        for wired in self._models.values():
+            optional(wired.reducer, "drop_copies")()
 
     def is_sharded(self, module: nn.Module) -> bool:
         return bool(self._models[module].reducer.hidden_slots())
@@ -158,14 +162,13 @@ class Wiring:
         job, engine = self._job, self._job.loop.engine
         engine.catch_up()
         untouched = [w for w in engine.windows if w.take_fingerprint() == w.fingerprint]
+        self.drop_copies()
         for module, wired in self._models.items():
-            optional(wired.reducer, "drop_copies")()
             self._take_in_changes(module, wired)
         self._rebind()
         for window in engine.windows:
             parameters = window.parameters()
-            if self._weights != "keep":  # for those of no model
-                upcast_trainable(parameters, None, _TOO_NARROW[self._weights])
+            dtypes.upcast(parameters, self._weights)
             for module, wired in self._models.items():
                 trains_it = not set(parameters).isdisjoint(module.parameters())
                 if trains_it and window.optimizer not in wired.optimizers:
@@ -190,14 +193,24 @@ class Wiring:
             wired.optimizers &= set(job.optimizers)
             wired.outline.allow_for(self._trained)
 
-    def _set_dtypes(self, module: nn.Module, upcast: bool) -> list[str]:
-        """Returns the names of the modules that stay in fp32."""
-        kept = matching_names(module, self._keep_fp32)
+    def _kept(self, module: nn.Module) -> list[str]:
+        """The names of the modules that compute in fp32."""
+        declared = declared_fp32(module, AUTOCAST_DTYPES[self._job.backend.precision])
+        return sorted({*matching_names(module, self._keep_fp32), *layers_holding(module, declared)})
+
+    def _changes_of_dtype(self, module: nn.Module, kept: list[str]) -> dict[Tensor, torch.dtype]:
+        """Widening loses nothing, so it need not wait for an optimizer. Narrowing does."""
+        owned = {self._successors.get(p, p) for p in chain(*self._groups())}
+        every = self._foretold.get(module, self._weights == "fp32")
+        trained: set[Tensor] = {
+            p for p in module.parameters() if p.requires_grad and (every or p in owned)
+        }
+        return dtypes.changes_of_dtype(module, self._weights, trained, kept)
+
+    def _set_dtypes(self, module: nn.Module, changes: dict[Tensor, torch.dtype]) -> None:
+        dtypes.convert(changes, self._weights, module)
         if self._weights == "bf16":
-            keep_in_bf16(module, kept)
-        elif upcast:
-            upcast_trainable(module.parameters(), module)
-        return kept
+            dtypes.match_norms_inputs(module)
 
     def _place(self, module: nn.Module, kept: list[str]) -> nn.Module:
         backend, repair = self._job.backend, Repair(module)
@@ -210,18 +223,11 @@ class Wiring:
             hooked = set(kept_names(module))
             run_in_fp32(module, [name for name in kept if name not in hooked], backend.device.type)
 
-    def _needs_upcast(self, module: nn.Module) -> bool:
-        """A model that no optimizer trains, such as a teacher, stays as it was loaded."""
-        if self._weights != "fp32" or not any(map(_trains_in_16_bits, module.parameters())):
-            return False
-        owned = {self._successors.get(p, p) for p in chain(*self._groups())}
-        return module in self._trained_from_outside or not owned.isdisjoint(module.parameters())
-
     def _take_in_changes(self, module: nn.Module, wired: _Wired) -> None:
         """Layers may have been unfrozen, added, replaced or resized."""
         layers, buffers = _parts_of(module)
-        has_other_tensors = wired.outline.differs([list(module.parameters())])
-        has_other_tensors |= self._needs_upcast(module)
+        changes = self._changes_of_dtype(module, kept := self._kept(module))
+        has_other_tensors = bool(changes) or wired.outline.differs([list(module.parameters())])
         has_other_tensors |= layers != wired.layers and buffers != wired.buffers
         if not has_other_tensors and layers == wired.layers:
             return
@@ -229,7 +235,7 @@ class Wiring:
         backend, repair = self._job.backend, Repair(module)
         tensors = chain(module.parameters(), module.buffers())
         elsewhere = any(tensor.device.type != backend.device.type for tensor in tensors)
-        kept = self._set_dtypes(module, self._needs_upcast(module))
+        self._set_dtypes(module, changes)
         if elsewhere:
             self._place(module, kept)
         self._hook_fp32(module, kept)
@@ -258,6 +264,8 @@ class Wiring:
                     "with, and this backend replaced them. Make it after preparing the model."
                 )
             rebind(window.optimizer, self._successors)
+        for average in self._job.loop.engine.averages:
+            average.rebind(self._successors, follow)
 
     def _connect(self) -> None:
         loop, backend = self._job.loop, self._job.backend

@@ -16,10 +16,12 @@ from torch.optim import Optimizer
 
 from halfstep._bf16.rounding import Rounding, is_dense_bf16
 from halfstep._divergence.watch import Watch
+from halfstep._errors import HalfstepError
 from halfstep._gradients import Gradients, Number, norm
 from halfstep._protocols import Backend, Reducer, Scaler, optional
 from halfstep._ranks.layout import Layout
 from halfstep._step import backward
+from halfstep._step.average import Means
 from halfstep._step.gathers import Gathers
 from halfstep._step.numbers import Numbers, Truth, is_known, nonzero, where
 from halfstep._step.statistics import Statistics
@@ -62,6 +64,7 @@ class Engine:
         self.gathers = Gathers(self.streams, backend.device)
         self.statistics = Statistics()
         self.watch = Watch(backend)
+        self.averages: list[Means] = []
         self.updater = Updater(backend, self.numbers, settings.bf16_weights)
         self._overwrites_gradients = optional(backend, "overwrites_gradients")
         self._during_backward = optional(backend, "during_backward")
@@ -151,6 +154,8 @@ class Engine:
         """
         self._need_the_scale()
         window.catch_up()  # the scheduler may owe a tick for the last update
+        if self.averages:
+            self.begin_averages(window)
         guard, limit = self.settings.guard, self.settings.max_grad_norm
         verdict, gradients = self.judge(window)
         own_weight, route = window.spoiled or window.ended.weight, self.updater.route(window)
@@ -205,6 +210,8 @@ class Engine:
     ) -> None:
         """End a window whose verdict is known. `backed_off`: the scale has moved for it."""
         window.last_step = StepResult(self.scaler.get_scale())
+        if self.averages and reason is None:
+            self._move_averages(window, True)
         try:
             self._record(window, window.last_step, verdict, reason, backed_off)
         finally:
@@ -230,7 +237,10 @@ class Engine:
         judged = self.settings.guard and reason in (None, NONFINITE)
         at_floor = self.scaler.at_floor()
         if self.units.scaling:
-            self.units.window_closed(window, bool(reason) if judged and not backed_off else None)
+            tells = judged and not backed_off and (reason is None or verdict.may_be_overflow())
+            self.units.window_closed(window, bool(reason) if tells else None)
+        if reason:
+            self.watch.count_skip(window, window.updates, reason)
         if judged:
             self.watch.record(window, reason is None, result.scale, at_floor)
 
@@ -242,6 +252,7 @@ class Engine:
         read = self.numbers.read_later(verdict)
         applies: Any = verdict.applies(guard)
         undo = self.updater.step_if(applies, route, gradients, verdict.factor(limit))
+        self._move_averages(window, applies)
         self.statistics.mend()
         result = StepResult(self.scaler.get_scale(), window.catch_up)
 
@@ -270,6 +281,29 @@ class Engine:
     def catch_up(self) -> None:
         for window in self.windows:
             window.catch_up()
+
+    # Moving averages
+
+    def begin_averages(self, window: Window) -> None:
+        self.require_own_weights("An update")
+        for means in self.averages:
+            means.begin(window.parameters())
+
+    def _move_averages(self, window: Window, applies: Truth) -> None:
+        for means in self.averages:
+            rate = where(applies, self.numbers.operand(1 - means.public.decay), 0.0)
+            means.move(window.parameters(), rate)
+
+    def applied_averages(self) -> dict[Tensor, Tensor]:
+        """The parameters that hold an average for now, and its values before any rounding."""
+        return {p: mean for each in self.averages if each.applied for p, mean in each.of.items()}
+
+    def require_own_weights(self, action: str) -> None:
+        if any(means.applied for means in self.averages):
+            raise HalfstepError(
+                f"{action} cannot happen inside average.applied(), where the model lacks its own "
+                "weights. Move it out of that block. To write the average, use rt.export."
+            )
 
     # Its parts
 
@@ -423,7 +457,8 @@ class Engine:
         """Take gradients that did not come from `add`, which is exact while `plain`."""
         if window.spoiled and window.take_fingerprint():
             window.spoiled = 0.0
-        window.current, window.reached = Tally(1, 1.0, 1.0, math.nan), True
+        loss = window.current.loss if window.reached else math.nan
+        window.current, window.reached = Tally(1, 1.0, 1.0, loss), True
 
     def set_aside(self, window: Window) -> None:
         """Keep the window's gradients apart from those of backwards that may be strays."""

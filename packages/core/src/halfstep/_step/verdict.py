@@ -47,6 +47,10 @@ class Verdict(NamedTuple):
             return FAILED_BACKWARD
         return ZERO_WEIGHT if self.weight == 0 else NONFINITE
 
+    def may_be_overflow(self) -> bool:
+        """Whether a lower loss scale could have helped. It has no part in the loss itself."""
+        return math.isfinite(self.loss)
+
     def factor(self, max_norm: float | None) -> Number:
         """Scale, weight and clip in one."""
         if max_norm is None:

@@ -9,11 +9,12 @@ a flag of our own, that is restored when `torch.utils.checkpoint` recomputes.
 
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from halfstep.backends._fp16_autocast import TAG
 
 _IN_FP32 = (
     *("sum", "sum.dim_IntList", "cumsum", "cumprod", "logsumexp", "softmax.int", "log_softmax.int"),
@@ -25,7 +26,6 @@ _IN_FP32 = (
 )
 # These refuse two dtypes, which they can now meet.
 _IN_THE_WIDEST = ("dot", "vdot", "cross", "mv", "addmv", "index_put", "scatter_add")
-_CACHE_TAG = " halfstep-cpu-fp16"
 
 
 @functools.cache
@@ -50,17 +50,6 @@ def complete_autocast() -> Any:
     return library
 
 
-def traced_with_them(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Other traces stay stock, because the compiler's caches could not tell the two apart."""
-    config = torch.compiler.config
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with config.patch(cache_key_tag=getattr(config, "cache_key_tag", "") + _CACHE_TAG):  # type: ignore[attr-defined]
-            return compiled(*args, **kwargs)
-
-    return call
-
-
 def _run(op: Any, always: bool, key: Any, /, *args: Any, **kwargs: Any) -> Any:
     mixed = any(isinstance(each, Tensor) and each.dtype is torch.float32 for each in args)
     with torch._C._ExcludeDispatchKeyGuard(key):
@@ -70,7 +59,8 @@ def _run(op: Any, always: bool, key: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _is_on() -> bool:
     if torch.get_autocast_dtype("cpu") is not torch.float16 or torch.is_autocast_cache_enabled():
         return False
-    return not _is_tracing() or _CACHE_TAG in torch.compiler.config.cache_key_tag
+    # Every trace has that cache off.
+    return not _is_tracing() or TAG in torch.compiler.config.cache_key_tag
 
 
 def _is_tracing() -> bool:

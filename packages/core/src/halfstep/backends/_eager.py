@@ -13,7 +13,8 @@ from halfstep._devices import device_of_this_rank, synchronize
 from halfstep._precision import AUTOCAST_DTYPES, Precision, parse_precision
 from halfstep._protocols import Collectives, Reducer, Scaler
 from halfstep._shards import is_sharded
-from halfstep.backends._cpu_fp16 import complete_autocast, traced_with_them
+from halfstep.backends._cpu_fp16 import complete_autocast
+from halfstep.backends._fp16_autocast import fp16_autocast
 from halfstep.backends._process_group import ProcessGroupCollectives
 from halfstep.backends._reducers import SoloReducer
 from halfstep.backends._repair import Repair
@@ -60,6 +61,8 @@ class EagerBackend:
             check_options(self._ddp_options)
         self.device = self.select_device()
         self.collectives = self.connect(timeout)
+        if self.precision == "fp16" and self.device.type == "cpu":
+            complete_autocast()
 
     @classmethod
     def unavailable(cls) -> str | None:
@@ -86,8 +89,8 @@ class EagerBackend:
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":
             return torch.autocast(self.device.type, enabled=False)
-        if self._is_cpu_fp16() and not torch.compiler.is_dynamo_compiling():
-            complete_autocast()
+        if self.precision == "fp16":
+            return fp16_autocast(self.device.type)
         # The weight cache goes stale after an update, and drops gradients after a no_grad use.
         dtype = AUTOCAST_DTYPES[self.precision]
         return torch.autocast(self.device.type, dtype=dtype, cache_enabled=False)
@@ -142,8 +145,6 @@ class EagerBackend:
         from torch._functorch import config
 
         compiled: Callable[..., Any] = torch.compile(module, **options)
-        if self._is_cpu_fp16():
-            compiled = traced_with_them(compiled)
         if not hasattr(config, "backward_pass_autocast"):
             return compiled
 
@@ -199,9 +200,6 @@ class EagerBackend:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "rng" in state:
             torch.get_device_module(self.device).set_rng_state(state["rng"], self.device)
-
-    def _is_cpu_fp16(self) -> bool:
-        return self.precision == "fp16" and self.device.type == "cpu"
 
 
 def _mark_progress(device: torch.device) -> Callable[[], object]:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
+from halfstep._gradients import coalesced
 from halfstep._protocols import Collectives, GradientSlot
 
 
@@ -97,7 +98,7 @@ def _sparse_mean(parameter: Tensor, ranks: Collectives) -> Tensor | None:
     """Only the rows that were used travel, by gathers, which every transport has."""
     own = parameter.grad
     if own is not None and own.is_sparse:
-        own = own.coalesce()
+        own = coalesced(own)
         told = [own.sparse_dim(), own._nnz()]
     else:
         told = [-1 if own is None else 0, 0]
@@ -120,9 +121,9 @@ def _sparse_mean(parameter: Tensor, ranks: Collectives) -> Tensor | None:
         for part in (indices, values)
     )
     values /= ranks.world_size
-    return torch.sparse_coo_tensor(
-        indices.T, values, parameter.shape, check_invariants=False
-    ).coalesce()
+    return coalesced(
+        torch.sparse_coo_tensor(indices.T, values, parameter.shape, check_invariants=False)
+    )
 
 
 @torch.no_grad()

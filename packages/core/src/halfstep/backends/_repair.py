@@ -83,4 +83,6 @@ def follow(state: Tensor, parameter: Tensor) -> Tensor:
         shard = torch.empty_like(parameter, dtype=state.dtype)
         local_part(shard).copy_(whole[own_slices(shard)].reshape(local_part(shard).shape))
         return shard
+    if is_sharded(state) and not is_sharded(parameter):
+        return state.full_tensor()  # type: ignore[attr-defined]
     return state.to(parameter.device)

@@ -14,8 +14,9 @@ from halfstep._gradients import Gradients
 from halfstep._loop.clips import Clip
 from halfstep._loop.closure import step_with_closure
 from halfstep._loop.in_backward import updates_in_backward
+from halfstep._runtime.model import unwrap
 from halfstep._runtime.runtime import Runtime
-from halfstep._runtime.weights import explain_mixed_dtypes, upcast_trainable
+from halfstep._runtime.weights import explain_mixed_dtypes
 from halfstep._step.window import Phase, Window
 from halfstep.backends._reducers import SoloReducer
 
@@ -55,8 +56,7 @@ class Driver:
 
     def prepare_model(self, module: nn.Module, trains: bool) -> Any:
         """Its dtypes are final at once: a Trainer loads and wraps it before it has an optimizer."""
-        if trains and self.runtime._preparer.options.weights == "fp32":
-            upcast_trainable(module.parameters(), module)
+        self._wiring.foretell(unwrap(module), trains)
         return self.runtime.prepare(module)
 
     def prepare_optimizer(self, optimizer: Optimizer) -> Any:

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import distribute_tensor
 
 from halfstep._blocks import has_forward
+from halfstep._declared import declared_fp32
 from halfstep._errors import HalfstepError
 from halfstep._shards import is_sharded
 from halfstep._tree import map_tensors
@@ -135,9 +136,16 @@ class Sharding:
         module, ranks = self.module, self.ranks
         units = choose_units(module, self.options, self._keep_fp32)
         whole = left_whole(module, units)
+        if self.options.cast_parameters:  # which must not reach these
+            declared = declared_fp32(module, self._dtype)
+            whole |= {p for u in units if units[u] for p in _own_parameters(u, units)} & declared
         styles = tensor_parallel.choose_styles(module, self.options, whole)
         if self._traces is not None:
             self._traces.remove()
+        # A shard can find itself beside another dtype, once an optimizer has come.
+        joined = {p: _joined(p) for p in module.parameters() if p in whole and is_sharded(p)}
+        adopt(module, joined)
+        whole = {joined.get(p, p) for p in whole}
         values = self._empty_out(whole)
         if styles:
             tensor_parallel.apply(module, styles, ranks.tensor_mesh)
@@ -193,7 +201,7 @@ class Sharding:
             return values
         if not isinstance(module, FSDPModule):
             meshes = [mesh for unit in _units_in(module) for mesh in unit.meshes]
-            whole: set[Any] = left_whole(module, [module])
+            whole: set[Any] = {p for p in left_whole(module, [module]) if not is_sharded(p)}
             values = self._empty_out(whole)
             mesh = next(iter(meshes), self.ranks.data_mesh)
             fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
@@ -250,6 +258,15 @@ def _check_for_adoption(module: nn.Module, ranks: Ranks) -> bool:
     for mesh in (mesh for unit in units for mesh in unit.meshes):
         ranks.require_one_of_each_stream(mesh)
     return bool(units)
+
+
+def _own_parameters(unit: nn.Module, units: Collection[nn.Module]) -> set[Tensor]:
+    inner = (each for each in unit.modules() if each is not unit and each in units)
+    return set[Tensor](unit.parameters()).difference(*(each.parameters() for each in inner))
+
+
+def _joined(shard: Any) -> Tensor:
+    return nn.Parameter(shard.detach().full_tensor(), shard.requires_grad)
 
 
 def _without_views(unit: nn.Module, args: Any, outputs: Any) -> Any:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from halfstep._blocks import find_blocks, has_forward
-from halfstep._shards import is_sharded
 from halfstep.backends._reducers import sparse_weights
 from halfstep.backends._shard_options import ShardOptions
 
@@ -68,7 +67,7 @@ def left_whole(root: nn.Module, units: Collection[nn.Module]) -> set[Tensor]:
         taken |= own
         if any(p.dtype.itemsize == 2 for p in own):
             whole |= {p for p in own if p.dtype is torch.float32}
-    return {p for p in whole if not is_sharded(p)}
+    return whole
 
 
 def _own_blocks(module: nn.Module) -> list[nn.Module]:
