@@ -28,3 +28,29 @@ def play(job, calls):
         rt.backward(loss, weight=3 + call)
         rt.clip_grad_norm_(model.parameters(), 0.3)
     return torch.cat([parameter.detach().flatten() for parameter in job[1].parameters()])
+
+
+def make_narrow(seed=0, **options):
+    """bf16 weights, a tied head, a frozen layer, and two kinds of optimizer."""
+    rt = halfstep.Runtime("cpu-bf16", weights="bf16", **options)
+    rt.seed(seed)
+    layers = [nn.Embedding(7, 5), nn.Linear(5, 5), nn.LayerNorm(5), nn.Linear(5, 7, bias=False)]
+    layers[3].weight = layers[0].weight
+    layers[1].bias.requires_grad_(False)
+    model = nn.Sequential(*layers)
+    pair = optim.AdamW(model[:2].parameters(), 0.05, eps=0.1), optim.NAdam(model[2].parameters(), 0.05, eps=0.1)
+    return rt, *rt.prepare(model, *pair)
+
+
+def train_narrow(job, batches):
+    """The ranks take turns at the batches."""
+    rt, model, *optimizers = job
+    for batch in batches[rt.rank :: rt.world_size]:
+        tokens = torch.arange(batch, batch + 5) % 7
+        rt.backward(nn.functional.cross_entropy(model(tokens), tokens.flip(0)))
+        for optimizer in optimizers:
+            optimizer.step()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+    whole = (p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters())
+    return torch.cat([p.detach().float().flatten() for p in whole])

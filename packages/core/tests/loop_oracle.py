@@ -10,7 +10,7 @@ from torch import nn
 class Term(NamedTuple):
     loss: torch.Tensor
     weight: int
-    spoiled: bool
+    spoiled: str | None
 
 
 class Oracle:
@@ -45,14 +45,15 @@ class Oracle:
                     )
                     for uses_branch in [share.uses_branch] + [False] * (backwards - 1)
                 )
-                self.terms.append(Term(loss, weight, bool(weight and share.spoiler)))
+                self.terms.append(Term(loss, weight, share.spoiler if weight else None))
 
     def close(self, clipped):
         total, loss = self._backward()
         self.last_step = {"status": "skipped", "weight": total}
         if self.spoiled:
             self.overflows += 1
-            self._move_scale(overflowed=True)
+            if not any(term.spoiled == "nan" for term in self.terms):
+                self._move_scale(overflowed=True)
         elif total:
             if clipped:
                 nn.utils.clip_grad_norm_(self.model.parameters(), self.setup.max_norm)

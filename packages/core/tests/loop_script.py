@@ -337,7 +337,9 @@ class Script:
 
     def loss(self, batch, second_batch, share, uses_branch):
         loss = loss_of(self.model, self.setup, batch, second_batch, uses_branch)
-        return loss * float(share.spoiler) if share.spoiler else loss
+        if share.spoiler == "inf":  # an overflow in the backward alone
+            loss.register_hook(lambda gradient: gradient * torch.inf)
+        return loss * torch.nan if share.spoiler == "nan" else loss
 
     def weight_of(self, share):
         wraps = share.as_tensor and share.weight is not None

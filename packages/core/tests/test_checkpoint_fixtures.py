@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from checkpoint_helpers import assert_same
-from fixture_jobs import make_gan, play
+from fixture_jobs import make_gan, make_narrow, play, train_narrow
 from torch import nn, optim
 
 import halfstep
@@ -60,3 +60,13 @@ def test_a_gan_plays_on_from_between_a_backward_and_its_step(version, calls):
     job = make_gan(seed=1)
     extra = job[0].load(FIXTURES / f"checkpoint-v{version}-gan-{calls}")
     torch.testing.assert_close(play(job, range(calls, 16)), extra["later"], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["bf16", "bf16-sharded"])
+def test_bf16_weights_open_whole_and_train_on(name):
+    """Saved after 6 batches, in mid-window. The sharded one had two ranks and accumulate=2."""
+    job = make_narrow(seed=1, accumulate=4)
+    extra = job[0].load(FIXTURES / f"checkpoint-v2-{name}")
+    assert torch.equal(train_narrow(job, []), extra["now"])
+    later = train_narrow(job, range(6, 12))
+    assert (later - extra["later"]).norm() < 0.15 * (later - extra["now"]).norm()

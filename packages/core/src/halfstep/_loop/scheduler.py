@@ -60,7 +60,11 @@ class ScheduleKeeper:
         lasts = window.ended.micro_batches or not any(call)
         self.held_call = call if self._called_at == stepper.steps - 1 and lasts else None
         self._called_at = stepper.steps
-        window.after_verdict(functools.partial(self._tick, window, call))
+        latest = stepper.follower.latest
+        per_epoch = latest is not None and not (latest.of.running or latest.of.source.ahead)
+        if per_epoch:
+            self.held_call = None
+        window.after_verdict(functools.partial(self._tick, window, call, not per_epoch))
 
     def repeat_call(self) -> None:
         """The loop will not get to make its usual call for this update."""
@@ -79,8 +83,8 @@ class ScheduleKeeper:
             self.stepper.window.catch_up()
         return self.scheduler
 
-    def _tick(self, window: Window, call: Call) -> None:
-        if window.updates == self.ticked_at + 1 and not any(call):
+    def _tick(self, window: Window, call: Call, in_body: bool = False) -> None:
+        if in_body and window.updates == self.ticked_at + 1 and not any(call):
             self.held_call = call
         if window.updates != self.ticked_at:
             self.ticked_at = window.updates
