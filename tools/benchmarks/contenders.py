@@ -45,11 +45,10 @@ def by_hand(
     backend: str,
     precision: str = "bf16",
     compile: dict | None = None,
-    keep_freed_memory: bool = False,
 ) -> Step:
     made, device = halfstep.get_backend(backend, precision=precision), batch["labels"].device
     # On a lazy device `to` unties weights, and torch's autocast and scaler cannot train a Llama.
-    model = made.place(model) if keep_freed_memory or made.lazy else model.to(device)
+    model = made.place(model) if made.lazy else model.to(device)
     fused = not made.lazy and has_fused_optimizers(made)
     optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=fused or None)
     forward = model if compile is None else torch.compile(model, **compile)
@@ -136,7 +135,7 @@ CONTENDERS: dict[str, Callable[..., Step]] = {
     "halfstep, bf16 weights": functools.partial(with_halfstep, weights="bf16"),
 }
 ON_THE_CPU: dict[str, Callable[..., Step]] = {
-    "by hand, memory kept": functools.partial(by_hand, keep_freed_memory=True),
+    "halfstep, all memory kept": functools.partial(with_halfstep, keep_freed_memory=True),
     "halfstep, memory not kept": functools.partial(with_halfstep, keep_freed_memory=False),
 }
 

@@ -36,7 +36,7 @@ def collate(rows: list[int]) -> torch.Tensor:
     return torch.randint(VOCABULARY, (len(rows), random.randint(16, 128)))
 
 
-def train(keep: bool, weights: str, workers: int, epochs: int) -> tuple[list[float], float]:
+def train(keep: bool | None, weights: str, workers: int, epochs: int) -> tuple[list[float], float]:
     """Each epoch's peak, and the seconds per step."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
     rows = [("keep_freed_memory", "peak MiB in each quarter of the run", "step")]
-    for keep in False, True:
+    for keep in False, None, True:
         ((peaks, seconds),) = halfstep.launch(
             train, 1, (keep, args.weights, args.workers, args.epochs)
         )

@@ -253,6 +253,7 @@ def main() -> None:
     everything = [*HEADLINE, *HELD_OUT, *WORKS, "import"]
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--rounds", type=int, help="default: 15 for real models, and else 31")
+    parser.add_argument("--without", nargs="+", default=(), help="programs to leave out")
     args = parser.parse_args()
     logging.getLogger("halfstep").setLevel(logging.ERROR)
     backend = halfstep.get_backend(args.backend)
@@ -261,6 +262,7 @@ def main() -> None:
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {backend.describe()}")
     print("Median time per step, and its ratio to the hand-written step with the quartiles.")
     names = [*contenders.CONTENDERS, *(contenders.ON_THE_CPU if backend.name == "cpu-bf16" else ())]
+    names = [name for name in names if name not in args.without]
     for name in args.only:
         if name in WORKS:
             compare(WORKS[name], backend, args.rounds or 31)

@@ -1,26 +1,27 @@
 """The C matrix product, against fp64."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import halfstep
-from halfstep_cpu_bf16 import _matmul
+from halfstep_cpu_bf16 import _build, _matmul
 
 BF16 = torch.bfloat16
 
 
-@pytest.fixture(autouse=True, scope="module")
-def on_avx2():
-    """A CPU with AVX-512 can run the kernel too, though the backend would not choose it."""
+@pytest.fixture(autouse=True, scope="module", params=["-march=native", "-march=haswell"])
+def kernel(request):
+    """For this CPU, and for one with AVX2 alone."""
+    if not _matmul.is_in_use():
+        pytest.skip("needs AVX2 and a C compiler")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-        kernel = _matmul._kernel.__wrapped__()
-        patch.undo()
-        if kernel is None:
-            pytest.skip("needs AVX2 and a C compiler")
-        patch.setattr(_matmul, "_kernel", lambda: kernel)
+        patch.setattr(_build, "_TUNING", [[request.param]])
+        patch.setattr(_matmul, "build", functools.cache(_build.build.__wrapped__))
+        patch.setattr(_matmul, "_kernel", functools.cache(_matmul._kernel.__wrapped__))
         yield
 
 

@@ -1,4 +1,4 @@
-/* A bf16 matrix product for AVX2, which adds in fp32.
+/* A bf16 matrix product for AVX2 and AVX-512, which adds in fp32.
  *
  * Any fast product first copies its operands, block by block, into an order that suits the cache.
  * This one widens them in that same copy, and rounds each tile of the result as it is finished. So
@@ -15,9 +15,17 @@ typedef uint16_t bf16;
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define PARTS(size, part) (((size) + (part) - 1) / (part))
 
-/* 6 x 16 sums fill the registers. A strip of the right operand stays in the first cache, and a
- * block of the left one in the second. */
-enum { ROWS = 6, COLUMNS = 16, DEPTH = 256, TILE_ROWS = 264, TILE_COLUMNS = 1024, AT_ONCE = 64 };
+/* The sums of ROWS x COLUMNS results stay in registers. A strip of the right operand stays in the
+ * first cache, and a block of the left one in the second. */
+#ifdef __AVX512F__
+enum { ROWS = 8, COLUMNS = 32, DEPTH = 192, MARGIN = 0 };
+#define WIDE(operation) _mm512_##operation##_ps
+#else
+enum { ROWS = 6, COLUMNS = 16, DEPTH = 256, MARGIN = 2 };
+#define WIDE(operation) _mm256_##operation##_ps
+#endif
+enum { HALF = COLUMNS / 2, TILE_ROWS = 264, TILE_COLUMNS = 1024, AT_ONCE = 64 };
+typedef __typeof__(WIDE(setzero)()) Register;
 enum { LEFT_FLOATS = TILE_ROWS * DEPTH + 16, RIGHT_FLOATS = AT_ONCE * DEPTH };
 
 /* Element (i, p) is at `values[i * outer + p * inner]`, where p is the summed index. */
@@ -95,37 +103,38 @@ INLINE void pack(Operand from, int count, int depth, float *to, const int width)
 }
 
 INLINE void multiply(const float *left, const float *right, int depth, float *sums, int first) {
-    __m256 sum[ROWS][2];
+    Register sum[ROWS][2];
     for (int i = 0; i < ROWS; i++) {
-        sum[i][0] = sum[i][1] = _mm256_setzero_ps();
-        __builtin_prefetch(sums + i * COLUMNS);
+        sum[i][0] = sum[i][1] = WIDE(setzero)();
+        for (int j = 0; j < COLUMNS; j += 16) __builtin_prefetch(sums + i * COLUMNS + j);
     }
 #pragma GCC unroll 4
     for (int p = 0; p < depth; p++, left += ROWS, right += COLUMNS) {
-        __m256 low = _mm256_load_ps(right), high = _mm256_load_ps(right + 8);
-#pragma GCC unroll 6
+        Register low = WIDE(load)(right), high = WIDE(load)(right + HALF);
+#pragma GCC unroll 8
         for (int i = 0; i < ROWS; i++) {
-            __m256 factor = _mm256_broadcast_ss(left + i);
-            sum[i][0] = _mm256_fmadd_ps(factor, low, sum[i][0]);
-            sum[i][1] = _mm256_fmadd_ps(factor, high, sum[i][1]);
+            Register factor = WIDE(set1)(left[i]);
+            sum[i][0] = WIDE(fmadd)(factor, low, sum[i][0]);
+            sum[i][1] = WIDE(fmadd)(factor, high, sum[i][1]);
         }
     }
-#pragma GCC unroll 12
+#pragma GCC unroll 16
     for (int i = 0; i < 2 * ROWS; i++) {
-        __m256 before = first ? _mm256_setzero_ps() : _mm256_load_ps(sums + 8 * i);
-        _mm256_store_ps(sums + 8 * i, _mm256_add_ps(before, sum[i / 2][i % 2]));
+        Register before = first ? WIDE(setzero)() : WIDE(load)(sums + HALF * i);
+        WIDE(store)(sums + HALF * i, WIDE(add)(before, sum[i / 2][i % 2]));
     }
 }
 
+/* Writes at most 16 columns. */
 INLINE void finish(const float *sums, const bf16 *bias, bf16 *to, int64_t stride, int rows,
                    int columns) {
-    bf16 offsets[COLUMNS] = {0};
+    bf16 offsets[16] = {0};
     if (bias) memcpy(offsets, bias, columns * sizeof(bf16));
     for (int i = 0; i < rows; i++, sums += COLUMNS) {
         __m256i low = narrow8(_mm256_add_ps(_mm256_load_ps(sums), widen8(offsets)));
         __m256i high = narrow8(_mm256_add_ps(_mm256_load_ps(sums + 8), widen8(offsets + 8)));
         __m256i row = _mm256_permute4x64_epi64(_mm256_packus_epi32(low, high), 0xD8);
-        if (columns == COLUMNS) _mm256_storeu_si256((__m256i *)(to + i * stride), row);
+        if (columns == 16) _mm256_storeu_si256((__m256i *)(to + i * stride), row);
         else memcpy(to + i * stride, &row, columns * sizeof(bf16));
     }
 }
@@ -150,10 +159,11 @@ static void tile(Operand left, Operand right, const bf16 *bias, bf16 *out, int64
                 bf16 *to = out + i * stride + j;
                 int last = p + depth == k, count = MIN(ROWS, rows - i);
                 for (int row = 0; last && row < count; row++) __builtin_prefetch(to + row * stride);
-                const float *strip = block + i / ROWS * (depth * ROWS + 2);
+                const float *strip = block + i / ROWS * (depth * ROWS + MARGIN);
                 multiply(strip, strips + j % AT_ONCE * depth, depth, sums, p == 0);
-                if (last)
-                    finish(sums, bias ? bias + j : 0, to, stride, count, MIN(COLUMNS, columns - j));
+                for (int at = 0; last && at < MIN(COLUMNS, columns - j); at += 16)
+                    finish(sums + at, bias ? bias + j + at : 0, to + at, stride, count,
+                           MIN(16, columns - j - at));
             }
         }
     }

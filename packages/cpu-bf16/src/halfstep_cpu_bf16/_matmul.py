@@ -52,8 +52,7 @@ def _is_raw(tensor: Tensor) -> bool:
 
 @functools.cache
 def _kernel() -> Any:
-    # With AVX-512, torch's fp32 product is twice as wide, which outweighs the casts.
-    if torch.backends.cpu.get_cpu_capability() != "AVX2" or not build().threaded:
+    if not build().threaded:
         return None
     kernel = getattr(build().library, "matmul", None)
     if kernel is not None:
