@@ -24,7 +24,8 @@ TORCHS = [
 TIMMS = (
     *("AdaBelief", "Adafactor", "AdafactorBigVision", "AdamP", "Adan", "Adopt", "Lamb"),
     *(
-        "kron.Kron", "LaProp",
+        "kron.Kron",
+        "LaProp",
         "Lars",
         "Lion",
         "MADGRAD",
@@ -59,7 +60,9 @@ def imported(name):
     if (spec := importlib.util.find_spec(module.partition(".")[0])) is None:
         pytest.skip(f"needs {module}")
     if spec.name == "timm" and "timm" not in sys.modules:
-        return operator.attrgetter(name.removeprefix("timm.optim."))(_timm(*spec.submodule_search_locations))
+        return operator.attrgetter(name.removeprefix("timm.optim."))(
+            _timm(*spec.submodule_search_locations)
+        )
     return getattr(importlib.import_module(module), member)
 
 
@@ -72,8 +75,6 @@ def _timm(path):
         patch.setitem(sys.modules, "timm", package)
         patch.setitem(sys.modules, "timm.models", models)
         return importlib.import_module("timm.optim")
-
-
 
 
 def moved(make, weights, steps=24):

@@ -79,7 +79,7 @@ def loads(rt, root):
     with torch.no_grad():
         torch.testing.assert_close(model(TOKENS).logits, llama(0)(TOKENS).logits)
 
-    model = rt.prepare(llama(1, transformers.AutoModel).bfloat16())
+    model = rt.prepare(llama(1, transformers.AutoModel).bfloat16().requires_grad_(False))
     rt.load_weights(model, root / "indexed/model.safetensors.index.json")
     assert_weights(model, llama(0).model, torch.bfloat16)
 

@@ -50,8 +50,8 @@ def main() -> None:
 
         return step
 
-    guarded = halfstep.Runtime("xla", accumulate=WINDOW, max_grad_norm=1.0, skip_nonfinite=True)
-    steps = {"by hand": by_hand, "halfstep": with_halfstep(rt), "guarded": with_halfstep(guarded)}
+    bare = halfstep.Runtime("xla", accumulate=WINDOW, max_grad_norm=1.0, skip_nonfinite=False)
+    steps = {"by hand": by_hand, "halfstep": with_halfstep(rt), "no guard": with_halfstep(bare)}
     ratios = interleave(steps, rounds=21, calls=2, wait=lambda: rt.backend.flush(wait=True))
     for name, ratio in ratios.items():
         print(f"{name}: {ratio} of the hand-written step, at {ratio.seconds * 1e3:.0f} ms")

@@ -38,7 +38,10 @@ def make_narrow(seed=0, **options):
     layers[3].weight = layers[0].weight
     layers[1].bias.requires_grad_(False)
     model = nn.Sequential(*layers)
-    pair = optim.AdamW(model[:2].parameters(), 0.05, eps=0.1), optim.NAdam(model[2].parameters(), 0.05, eps=0.1)
+    pair = (
+        optim.AdamW(model[:2].parameters(), 0.05, eps=0.1),
+        optim.NAdam(model[2].parameters(), 0.05, eps=0.1),
+    )
     return rt, *rt.prepare(model, *pair)
 
 

@@ -74,7 +74,7 @@ def test_statistics_that_the_user_loaded_are_the_ones_put_back():
 
 def test_an_overflow_under_a_closure_that_only_returns_the_loss_skips_and_backs_off_once():
     rt, model, optimizer = prepared(mlp(), "fp16", lambda m: OwnStep(m.parameters(), 0.1))
-    rt.backward(loss := loss_of(model, batches(4)[0]) * math.inf)
+    rt.backward(loss := loss_of(model, batches(4)[0]) * 1e9)
     optimizer.step(lambda: loss)
     assert (optimizer.step_was_skipped, rt.scaler.get_scale()) == (True, 512)
     assert torch.equal(weights(model), weights(mlp()))

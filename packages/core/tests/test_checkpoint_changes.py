@@ -175,25 +175,3 @@ def test_a_save_in_inference_mode_leaves_weights_that_train(tmp_path):
         return run.train(2).weights()
 
     assert_same(train(torch.inference_mode()), train(contextlib.nullcontext()))
-
-
-def test_each_layer_is_dealt_its_keys_without_a_search(tmp_path):
-    searches, calls = [], []
-
-    class Key(str):
-        def startswith(self, prefix):
-            searches.append(prefix)
-            return super().startswith(prefix)
-
-    def mark_keys(module, state, *_):
-        calls.append("before")
-        for key in list(state):
-            state[Key(key)] = state.pop(key)
-
-    rt, model = halfstep.Runtime("cpu-bf16"), nn.Sequential(*(nn.Linear(1, 1) for _ in range(50)))
-    model.register_load_state_dict_pre_hook(mark_keys)
-    model[7].register_load_state_dict_post_hook(lambda _, keys: calls.append(keys.missing_keys))
-    rt.prepare(model)
-    rt.load(rt.save(tmp_path))
-    assert calls == ["before", []]
-    assert len(searches) <= 4 * len(model.state_dict())

@@ -6,9 +6,11 @@ import pytest
 import torch
 from checkpoint_helpers import assert_same
 from fixture_jobs import make_gan, make_narrow, play, train_narrow
+from safetensors.torch import load_file
 from torch import nn, optim
 
 import halfstep
+from halfstep._cli.main import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -70,3 +72,10 @@ def test_bf16_weights_open_whole_and_train_on(name):
     assert torch.equal(train_narrow(job, []), extra["now"])
     later = train_narrow(job, range(6, 12))
     assert (later - extra["later"]).norm() < 0.15 * (later - extra["now"]).norm()
+
+
+def test_the_command_joins_the_shards_of_two_ranks(tmp_path):
+    folder, job = FIXTURES / "checkpoint-v2-bf16-sharded", make_narrow(seed=1)
+    assert main(["export", str(folder), str(tmp_path / "out")]) == 0
+    job[1].load_state_dict(load_file(tmp_path / "out"))
+    assert torch.equal(train_narrow(job, []), make_narrow(accumulate=4)[0].load(folder)["now"])

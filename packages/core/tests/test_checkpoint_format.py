@@ -21,7 +21,6 @@ from hypothesis.extra import numpy as arrays
 from halfstep import CheckpointError
 from halfstep._checkpoint import files, folders
 from halfstep._checkpoint.archive import Archive, Snapshot
-from halfstep._checkpoint.manifest import Manifest
 from halfstep._checkpoint.tensor_files import DTYPE_CODES
 from halfstep._checkpoint.values import resolve
 
@@ -42,9 +41,8 @@ def write(run, extra):
 
 
 def read(folder):
-    manifest = Manifest.read(folder)
-    manifest.verify(folder)
-    return resolve(Archive(folder, manifest).local(0).get("extra"))
+    (archive := Archive(folder)).verify()
+    return resolve(archive.local(0).get("extra"))
 
 
 @st.composite

@@ -107,3 +107,13 @@ def test_it_trains_whatever_the_machine_lacks_and_says_how(settings, summary):
     said, mean = output.decode().splitlines()
     assert summary in said
     assert 1 - float(mean) == pytest.approx(0.02, rel=0.03)
+
+
+def test_a_truncated_kernel_in_the_cache_is_built_again(tmp_path):
+    code = "from halfstep_cpu_bf16._build import build; assert build().library"
+    variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code], env=variables, check=True)
+    (kernel,) = tmp_path.rglob("*.so")
+    os.truncate(kernel, (size := kernel.stat().st_size) // 2)
+    subprocess.run([sys.executable, "-c", code], env=variables, check=True)
+    assert size in [each.stat().st_size for each in tmp_path.rglob("*.so")]

@@ -4,6 +4,7 @@ import threading
 import pytest
 import torch
 from loops import assert_same_update, batches, loss_of, micro_step, mlp, plain_updates, prepared
+from test_average import follows_each_applied_update
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -43,7 +44,7 @@ def test_a_warm_loop_neither_compiles_nor_reads_and_a_save_changes_nothing(
             optimizer.zero_grad()
 
     rt, model, optimizer = prepared(
-        mlp(), "bf16", adamw, backend="xla", accumulate=3, max_grad_norm=1
+        mlp(), "bf16", adamw, backend="xla", accumulate=3, max_grad_norm=1, skip_nonfinite=False
     )
     scheduler = rt.prepare(torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 50))
     loader = loader_of(rt, batches(*[8] * 9))
@@ -63,9 +64,7 @@ def test_a_warm_loop_neither_compiles_nor_reads_and_a_save_changes_nothing(
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_the_guard_skips_inside_the_graph_and_reads_a_step_late(precision):
     start, data, spoiled = mlp(), batches(*[8] * 8), (0, 5)
-    rt, model, optimizer = prepared(
-        start, precision, adamw, backend="xla", max_grad_norm=0.3, skip_nonfinite=True
-    )
+    rt, model, optimizer = prepared(start, precision, adamw, backend="xla", max_grad_norm=0.3)
     scheduler = rt.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 99))
     for index, (x, y) in enumerate(loader_of(rt, data)):
         if index == 4:
@@ -86,7 +85,7 @@ def test_the_guard_skips_inside_the_graph_and_reads_a_step_late(precision):
 
 def test_the_guard_mends_batch_norms_statistics():
     start = nn.Sequential(mlp(), nn.BatchNorm1d(3))
-    rt, model, optimizer = prepared(start, "fp32", backend="xla", skip_nonfinite=True)
+    rt, model, optimizer = prepared(start, "fp32", backend="xla")
     ((x, y),), seen = loader_of(rt, batches(8)), []
     for spoiler in (1.0, torch.nan):
         micro_step(rt, model, optimizer, (x * spoiler, y))
@@ -138,6 +137,18 @@ def test_only_fp16_scales_and_cuda_is_never_asked(precision, scale, monkeypatch)
     assert rt.scaler.get_scale() == scale
     micro_step(rt, model, optimizer, next(iter(loader_of(rt, batches(4)))))
     assert all(parameter.dtype == torch.float32 for parameter in model.parameters())
+
+
+def test_an_average_follows_the_updates_that_the_graph_applies(tmp_path):
+    follows_each_applied_update(tmp_path, backend="xla", weights="fp32")
+
+
+def test_a_weight_of_0_on_the_device_moves_nothing():
+    rt, model, optimizer = prepared(mlp(), "bf16", adamw, backend="xla")
+    (batch,) = loader_of(rt, batches(4))
+    micro_step(rt, model, optimizer, batch, weight=torch.tensor(0, device=rt.device))
+    assert optimizer.last_step.reason == "zero total weight"
+    assert torch.equal(model[0].weight.cpu(), mlp()[0].weight)
 
 
 def test_fp16_is_refused_on_a_tpu(monkeypatch):

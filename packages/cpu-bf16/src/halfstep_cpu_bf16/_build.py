@@ -60,19 +60,27 @@ def _load(command: list[str]) -> ctypes.CDLL:
     digest = hashlib.sha256(
         repr([command, machine]).encode() + b"".join(map(Path.read_bytes, _SOURCES))
     )
-    name, cached = f"kernels-{digest.hexdigest()[:24]}.so", None
-    with contextlib.suppress(OSError, RuntimeError):  # not built yet, or there is no home
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        cached = home / "halfstep" / "kernels" / name
-        return ctypes.CDLL(str(cached))
+    stem, cache = f"kernels-{digest.hexdigest()[:24]}", None
+    with contextlib.suppress(OSError, RuntimeError):  # there may be no home
+        cache = Path(
+            os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "halfstep", "kernels"
+        )
+        for cached in cache.glob(f"{stem}-*.so"):
+            if cached.name == _name(stem, cached):  # Loading a damaged one would end the process.
+                return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, name)
+        built = Path(folder, f"{stem}.so")
         arguments = [*command, *map(str, _SOURCES), "-o", str(built), "-lm"]
         subprocess.run(arguments, check=True, capture_output=True, text=True, timeout=120)
-        if cached is not None:
+        if cache is not None:
             with contextlib.suppress(OSError):  # then each process builds its own
-                cached.parent.mkdir(parents=True, exist_ok=True)
+                cache.mkdir(parents=True, exist_ok=True)
+                cached = cache / _name(stem, built)
                 # Ranks build at the same time, and none may load half a file.
                 os.replace(shutil.copy(built, f"{cached}.{Path(folder).name}"), cached)
                 return ctypes.CDLL(str(cached))
         return ctypes.CDLL(str(built))
+
+
+def _name(stem: str, library: Path) -> str:
+    return f"{stem}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"

@@ -36,6 +36,8 @@ def choose_gpu(requested: int | str | torch.device | None) -> torch.device:
     if index is None:
         index = int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
         source = f"Local rank {index}"
+        if os.environ.get("SLURM_LOCALID") == str(index) and torch.cuda.device_count() == 1:
+            index = 0  # Slurm shows each task its own.
     if not 0 <= index < (count := torch.cuda.device_count()):
         raise BackendUnavailableError(
             f"{source} needs GPU {index}, but this process sees {count}. Start at most one process "

@@ -5,9 +5,9 @@ import html
 import json
 import math
 import os
-from pathlib import Path
 from typing import Any
 
+from halfstep._arguments import local_path
 from halfstep._audit import page, wording
 from halfstep._audit.results import Layer, Verdict
 from halfstep._text import printable, table
@@ -61,5 +61,5 @@ def _json_value(value: Any) -> Any:
 
 def _write(text: str, path: str | os.PathLike[str] | None) -> str:
     if path is not None:
-        Path(path).write_text(text, encoding="utf-8")
+        local_path(path).write_text(text, encoding="utf-8")
     return text

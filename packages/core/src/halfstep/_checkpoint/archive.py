@@ -163,12 +163,33 @@ def unstorable(tensor: Tensor) -> str | None:
 class Archive:
     """A checkpoint on the disk. Its trees hold `Stored` tensors, which are read on demand."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder = folder
-        self.world_size, self._version = manifest.world_size, manifest.version
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, Manifest.read(folder)
+        self.world_size = self.manifest.world_size
         self._sections: dict[tuple[int, str], dict[str, Any]] = {}
         self._fetched: dict[tuple[int | None, str], tuple[dict[str, Any], Stored]] = {}
-        self._tensor_file = functools.cache(lambda rank: TensorFile(folder / files_of(rank)[1]))
+        self._file = file = functools.cache(lambda name: files.OpenFile(folder / name))
+        self._tensor_file = functools.cache(lambda rank: TensorFile(file(files_of(rank)[1])))
+
+    def verify(self, rank: int = 0, world_size: int = 1) -> None:
+        """Hash every file, or this rank's share of them."""
+        share = [
+            name for each in range(rank, self.world_size, world_size) for name in files_of(each)
+        ]
+        # Open them first, since the job that wrote them may be about to delete them.
+        for name in *share, files_of(0)[0], *(files_of(each)[1] for each in range(self.world_size)):
+            self._file(name)
+        for name in share:
+            self._file(name).check(self.manifest.files[name])
+
+    def weights(self, index: int, rank: int = 0) -> dict[str, Any]:
+        """A model's state dict, with that rank's buffers."""
+        return self.shared()["models"][index] | self.local(rank)["buffers"][index]
+
+    def left_out(self, index: int) -> dict[str, Any]:
+        """The records of a model's frozen parameters that it lacks."""
+        listed = map(values.require_list, values.require_list(self.shared()["left_out"]))
+        return {key: record for at, key, record in listed if at == index}
 
     def shared(self) -> dict[str, Any]:
         return self._section(0, "shared")
@@ -179,13 +200,17 @@ class Archive:
     def _section(self, rank: int, name: str) -> dict[str, Any]:
         if (rank, name) not in self._sections:
             path = self.folder / files_of(rank)[0]
-            document = files.parse_object(files.read_limited(path, files.MAX_STATE_BYTES), path)
+            document = files.parse_object(
+                self._file(path.name).read_all(files.MAX_STATE_BYTES), path
+            )
             try:
                 fetch = functools.partial(self._fetch, rank, name != "shards")
                 section = values.decode(document[name], fetch)
                 if not isinstance(section, dict):
                     raise TypeError(f"{name} is no object")
-                if name == "local" and self._version == 1:
+                if name == "shared":
+                    section = migration.ABSENT_FROM_SHARED | section
+                elif name == "local" and self.manifest.version == 1:
                     section = migration.from_version_1(section, self.world_size)
                 self._sections[rank, name] = section
             except files.DamagedError:
@@ -216,7 +241,11 @@ class Archive:
         grid = Grid(node["edges"], node["ranks"]) if "ranks" in node else None
         writers = grid.ranks if grid else range(self.world_size) if node["split"] else [rank]
         holders = [self._tensor_file(writer) for writer in writers]
-        if node["split"] and not grid and not all(node["name"] in holder for holder in holders):
+        if (
+            node["split"]
+            and not grid
+            and not all(node["name"] in holder.entries for holder in holders)
+        ):
             return StoredShards(node, [self._section(w, "shards")[node["name"]] for w in writers])
         dtype = values.DTYPES[node["dtype"]]
         return Stored(holders, node["name"], dtype, node["shape"], node["device"], grid)

@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypedDict
@@ -68,28 +69,48 @@ def size_of(path: Path) -> int:
     return status.st_size
 
 
-def check_size(path: Path, expected: Fingerprint) -> None:
-    if (size := size_of(path)) != expected["bytes"]:
+def check_size(path: Path, size: int, expected: Fingerprint) -> None:
+    if size != expected["bytes"]:
         raise damaged(path, f"it has {size} bytes, not {expected['bytes']}")
 
 
-def check_file(path: Path, expected: Fingerprint) -> None:
-    check_size(path, expected)
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
+class OpenFile:
+    """It keeps its contents, even if another process deletes or replaces the file."""
+
+    def __init__(self, path: Path) -> None:
+        size_of(path)
+        self.path, self._file = path, path.open("rb", buffering=0)
+        self.close = weakref.finalize(self, self._file.close)
+        self.size = os.fstat(self._file.fileno()).st_size
+        self.alias = f"/dev/fd/{self._file.fileno()}" if os.name == "posix" else str(path)
+        """A path that leads to these same contents."""
+
+    def read_into(self, memory: memoryview, start: int) -> None:
+        self._file.seek(start)
+        while memory:
+            if not (count := self._file.readinto(memory)):
+                raise damaged(self.path, "it is shorter than it should be")
+            memory = memory[count:]
+
+    def read(self, start: int, count: int) -> bytearray:
+        self.read_into(memoryview(data := bytearray(count)), start)
+        return data
+
+    def read_all(self, limit: int) -> bytes:
+        if self.size > limit:
+            raise damaged(self.path, f"it is over the limit of {limit} bytes")
+        return bytes(self.read(0, self.size))
+
+    def check(self, expected: Fingerprint) -> None:
+        check_size(self.path, self.size, expected)
+        digest = xxhash.xxh3_128()
         try:
-            while block := file.read(_BLOCK):
-                digest.update(block)
+            for start in range(0, self.size, _BLOCK):
+                digest.update(self.read(start, min(_BLOCK, self.size - start)))
         except OSError as error:
-            raise damaged(path, f"it cannot be read ({error})") from error
-    if digest.hexdigest() != expected["xxh128"]:
-        raise damaged(path, "its hash differs from the manifest's")
-
-
-def read_limited(path: Path, limit: int) -> bytes:
-    if size_of(path) > limit:
-        raise damaged(path, f"it is over the limit of {limit} bytes")
-    return path.read_bytes()
+            raise damaged(self.path, f"it cannot be read ({error})") from error
+        if digest.hexdigest() != expected["xxh128"]:
+            raise damaged(self.path, "its hash differs from the manifest's")
 
 
 def parse_object(text: bytes, path: Path) -> dict[str, Any]:

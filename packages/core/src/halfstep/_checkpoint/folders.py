@@ -97,12 +97,13 @@ def publish(draft: Path, target: Path, world_size: int, about: dict[str, Any]) -
     sync_folder(target.parent)
 
 
-def prune(run: Path, keep: int, damaged: Collection[Path] = ()) -> None:
-    """Delete what is older than the newest `keep` checkpoints, of which damaged ones are none."""
-    for path in reversed(checkpoints_in(run)):
+def prune(folder: Path, run: str, keep: int, damaged: Collection[Path] = ()) -> None:
+    """Delete what is older than that run's newest `keep` checkpoints, which are not damaged."""
+    for path in reversed(checkpoints_in(folder)):
         with contextlib.suppress(CheckpointError, OSError):
             # Only a manifest proves that a folder is ours to delete.
-            described = Manifest.read(path)
+            if (described := Manifest.read(path)).run != run:
+                continue
             if keep:
                 described.check_sizes(path)
                 keep -= path not in damaged

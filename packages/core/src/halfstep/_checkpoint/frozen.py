@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from halfstep._checkpoint import fingerprints
-from halfstep._checkpoint.models import some
 from halfstep._checkpoint.subclasses import is_wrapper
+from halfstep._checkpoint.together import Together
 from halfstep._shards import grid_of, is_sharded, plain_part
+from halfstep._text import some
 
 Place = tuple[int, str]
 """A model's index, and a key of its state dict."""
@@ -37,7 +38,20 @@ class Base:
                 self._checksums[parameter] = fingerprints.checksum(parameter, self._lazy)
                 self._terms.pop(parameter, None)
 
-    def terms(self, parameters: Mapping[Place, Tensor]) -> Terms:
+    def require(
+        self,
+        ranks: Together,
+        failure: str,
+        parameters: Mapping[Place, Tensor],
+        saved: Mapping[Place, Any],
+    ) -> None:
+        """Raise on all ranks unless the parameters have the values that a checkpoint left out."""
+        if saved:
+            live = {place: p for place, p in parameters.items() if place in saved}
+            terms = ranks.everywhere(failure, self._fresh_terms, live)
+            ranks.everywhere(failure, _check, saved, records(live, ranks.gather(terms), ranks.rank))
+
+    def _fresh_terms(self, parameters: Mapping[Place, Tensor]) -> Terms:
         found = {p: fingerprints.term(p, self._lazy) for p in set(parameters.values())}
         return {place: found[p] for place, p in parameters.items()}
 
@@ -84,7 +98,7 @@ def records(
     return found
 
 
-def check(saved: Mapping[Place, Any], live: Mapping[Place, Any]) -> None:
+def _check(saved: Mapping[Place, Any], live: Mapping[Place, Any]) -> None:
     differences = []
     for place, there in saved.items():
         name, here = f"{place[1]} of model {place[0]}", live.get(place)
@@ -100,5 +114,5 @@ def check(saved: Mapping[Place, Any], live: Mapping[Place, Any]) -> None:
     if differences:
         raise ValueError(
             f"It was saved with frozen=False, on another frozen base: {some(differences, 5)}. "
-            "Load the base that the saved run had, in the same dtype, before rt.load."
+            "Load the base that the saved run had, in the same dtype, before this call."
         )

@@ -1,7 +1,7 @@
 """What a checkpoint is taken of: everything that one Runtime has prepared."""
 
 import functools
-from collections.abc import MutableMapping
+from collections.abc import Iterable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,6 +26,8 @@ class Job:
     schedulers: list[PreparedScheduler] = field(default_factory=list)
     loaders: list[PreparedLoader] = field(default_factory=list)
     registered: dict[str, Any] = field(default_factory=dict)
+    unrestored: dict[str, object] = field(default_factory=dict)
+    """What the latest load had no object for, until the run goes on."""
     as_prepared: MutableMapping[settings.Owner, settings.Settings] = field(
         default_factory=WeakKeyDictionary
     )
@@ -34,14 +36,15 @@ class Job:
     def base(self) -> Base:
         return Base(self.backend.lazy)
 
-    def note_settings(self) -> None:
+    def note_settings(self, new: Iterable[settings.Owner]) -> None:
         """Call it after preparing, so that a save can tell what the run has changed since."""
-        started = any(window.updates for window in self.loop.engine.windows)
-        for owner in (*self.models, *self.optimizers):
+        for owner in new:
             if owner not in self.as_prepared:
                 self.as_prepared[owner] = settings.read(owner)
                 # A model that comes later may be a copy of what the run has learned.
-                if isinstance(owner, nn.Module) and not started:
+                if isinstance(owner, nn.Module) and not any(
+                    w.updates for w in self.loop.engine.windows
+                ):
                     with optional(self.backend, "during_checkpoint")():
                         self.base.note(owner.parameters())
 

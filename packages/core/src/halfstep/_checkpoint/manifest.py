@@ -28,9 +28,14 @@ def files_of(rank: int) -> tuple[str, str]:
 class Manifest:
     world_size: int
     about: dict[str, Any]
-    """For people to read: the step, the time, the backend. Loading does not depend on it."""
+    """For people to read: the step, the time, the backend. Only `run` decides anything."""
     files: Mapping[str, Fingerprint]
     version: int = VERSION
+
+    @property
+    def run(self) -> str:
+        """Equal for the checkpoints of one run, through all its resumes."""
+        return str(self.about.get("run", self.about.get("models")))
 
     def write(self, folder: Path) -> None:
         head = {"format": FORMAT, "version": VERSION, "xxh128": _BLANK}
@@ -41,19 +46,21 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         path = folder / NAME
-        text = files.read_limited(path, files.MAX_MANIFEST_BYTES)
+        text = files.OpenFile(path).read_all(files.MAX_MANIFEST_BYTES)
         document = files.parse_object(text, path)
         if document.get("format") != FORMAT:
             raise damaged(path, "it is not the manifest of a halfstep checkpoint")
-        # Before the hash, since a later version may seal itself differently.
-        version = document.get("version")
-        if type(version) is int and version > VERSION:
+        seal, version = ascii(document.get("xxh128"))[1:-1], document.get("version")
+        is_sealed = seal == xxhash.xxh3_128_hexdigest(
+            text.replace(seal.encode(), _BLANK.encode(), 1)
+        )
+        # A later version may seal itself under another name.
+        if type(version) is int and version > VERSION and (is_sealed or "xxh128" not in document):
             raise CheckpointError(
                 f"{printable(path)} has format version {version}, which is newer than this "
                 f"halfstep can read (version {VERSION}). Upgrade halfstep."
             )
-        seal = ascii(document.get("xxh128"))[1:-1]
-        if seal != xxhash.xxh3_128_hexdigest(text.replace(seal.encode(), _BLANK.encode(), 1)):
+        if not is_sealed:
             raise damaged(path, "its hash differs from the one it states")
         match document:
             case {
@@ -74,12 +81,6 @@ class Manifest:
                 raise damaged(path, f"it lacks the size or hash of {name}")
         return manifest
 
-    def verify(self, folder: Path, rank: int = 0, world_size: int = 1) -> None:
-        """Hash every file, or this rank's share of them."""
-        for writer in range(rank, self.world_size, world_size):
-            for name in files_of(writer):
-                files.check_file(folder / name, self.files[name])
-
     def check_sizes(self, folder: Path) -> None:
         for name, expected in self.files.items():
-            files.check_size(folder / name, expected)
+            files.check_size(folder / name, files.size_of(folder / name), expected)

@@ -6,6 +6,8 @@ from typing import Any
 
 from halfstep._checkpoint.values import require_list
 
+ABSENT_FROM_SHARED: dict[str, Any] = {"tensor_parallel": 1, "left_out": [], "averages": []}
+
 # Version 1's unit until a weight above 0 had come.
 _UNSET_UNIT = 1e-30
 

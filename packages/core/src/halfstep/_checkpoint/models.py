@@ -1,20 +1,19 @@
 """A model's weights and buffers, under the keys of its own state dict."""
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halfstep._checkpoint import bounds
-from halfstep._checkpoint.loading import load_state_dict
 from halfstep._checkpoint.placement import read_shard
 from halfstep._checkpoint.subclasses import StoredSubclass, class_name, map_plain
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._checkpoint.undo import Undo
 from halfstep._checkpoint.values import StoredSparse, resolve
 from halfstep._shards import is_sharded, local_part
+from halfstep._text import some
 
 
 def capture(model: nn.Module) -> dict[str, Any]:
@@ -41,9 +40,6 @@ def check(
     reshaped, untied, retyped, reclassed = [], [], [], []
     first_keys: dict[int, str] = {}
     resizable = _resizable(model)
-    bounds.check(
-        [saved.get(key) for key in live if id(live[key]) in resizable], label, [*model.buffers()]
-    )
     for key, tensor in live.items():
         if key not in saved or not isinstance(tensor, Tensor) or key.endswith("_extra_state"):
             continue
@@ -86,12 +82,6 @@ def restore(model: nn.Module, saved: Mapping[str, Any], undo: Undo) -> None:
     _load(model, resolve(dict(saved), _read, live), live)
 
 
-def some(items: Iterable[object], limit: int = 20) -> str:
-    names = [str(item) for item in items]
-    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + rest
-
-
 def _resizable(model: nn.Module) -> set[int]:
     """The ids of tensors that may take a saved shape: lazy ones, and buffers whose layer loads them
     in its own way, as a quantization observer does. The layer refuses what it cannot take."""
@@ -122,4 +112,4 @@ def _load(model: nn.Module, state: dict[str, Any], template: Any) -> None:
     # A state dict carries each layer's version, without which old conversions would run.
     versioned = copy.copy(template)
     versioned.update(state)
-    load_state_dict(model, versioned)
+    model.load_state_dict(versioned)

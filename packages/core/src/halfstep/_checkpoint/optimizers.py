@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep._checkpoint import bounds
-from halfstep._checkpoint.models import some
 from halfstep._checkpoint.placement import read_like
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._checkpoint.undo import Undo
 from halfstep._checkpoint.values import require_list, resolve
 from halfstep._shards import is_sharded
+from halfstep._text import some
 
 _IMPLEMENTATION = ("fused", "foreach", "capturable")
 """Settings that choose kernels, and so belong to the live backend."""
@@ -23,6 +22,10 @@ Names = Mapping[Tensor, str]
 
 
 def capture(optimizer: Optimizer, names: Names) -> dict[str, Any]:
+    return describe(optimizer, names) | {"state": optimizer.state_dict()}
+
+
+def describe(optimizer: Optimizer, names: Names) -> dict[str, Any]:
     """`names` covers the prepared models. Any other parameter has its value saved here."""
     return {
         "type": type(optimizer).__name__,
@@ -31,15 +34,17 @@ def capture(optimizer: Optimizer, names: Names) -> dict[str, Any]:
             | ({} if p in names else {"value": p})
             for p in _parameters(optimizer)
         ],
-        "state": optimizer.state_dict(),
     }
+
+
+def kind_of(described: Mapping[str, Any]) -> object:
+    return described["type"], [record["name"] for record in described["parameters"]]
 
 
 def add_saved_groups(
     optimizer: Optimizer, saved: Mapping[str, Any], names: Names, undo: Undo
 ) -> None:
     """Add the groups that the saved run added on its way. `check` reports any that cannot be."""
-    bounds.check(saved["parameters"], "An optimizer", list(names))
     taken = set(_parameters(optimizer))
     free = {name: parameter for parameter, name in names.items() if parameter not in taken}
     records = saved["parameters"][len(taken) :]
@@ -56,13 +61,12 @@ def add_saved_groups(
 def check(optimizer: Optimizer, saved: Mapping[str, Any], names: Names, label: str) -> None:
     if saved["type"] != type(optimizer).__name__:
         raise ValueError(f"{label} is {saved['type']} there and {type(optimizer).__name__} here.")
-    bounds.check(saved, label, [*names, *_parameters(optimizer)])
     there = [len(group["params"]) for group in saved["state"]["param_groups"]]
     here = [len(group["params"]) for group in optimizer.param_groups]
     if there != here:
         raise ValueError(
             f"{label} has parameter groups of sizes [{some(there)}] there and {here} here. Give it "
-            "the saved groups, or prepare it after the load to start it afresh."
+            "the saved groups, or call rt.load_weights to start it afresh."
         )
     differences = []
     for record, live in zip(saved["parameters"], _parameters(optimizer), strict=True):

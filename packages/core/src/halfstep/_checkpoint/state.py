@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep._checkpoint import bounds, generators, models, optimizers, settings
+from halfstep._checkpoint import generators, models, optimizers, settings
 from halfstep._checkpoint.archive import Archive, Snapshot
 from halfstep._checkpoint.files import damaged
 from halfstep._checkpoint.frozen import Place
@@ -21,6 +21,7 @@ from halfstep._checkpoint.values import require_list, resolve
 from halfstep._loop import saving as loop_saving
 from halfstep._shards import is_sharded
 from halfstep._step import saving as engine_saving
+from halfstep._text import some
 from halfstep._tree import map_tensors
 
 
@@ -32,7 +33,7 @@ def capture(job: Job, extra: Any, left_out: Mapping[Place, Any]) -> Snapshot:
 def _capture(
     job: Job, extra: Any, left_out: Mapping[Place, Any], random: dict[str, Any]
 ) -> Snapshot:
-    backend, names = job.backend, _parameter_names(job)
+    backend, names = job.backend, parameter_names(job)
     shared: dict[str, Any] = {
         "backend": backend.name,
         "precision": str(backend.precision),
@@ -77,7 +78,7 @@ def describe(job: Job) -> dict[str, Any]:
     """The job in a few words, for the manifest."""
 
     def listed(items: Any) -> str:
-        return models.some(items) or "none"
+        return some(items) or "none"
 
     windows = job.loop.engine.windows
     counts = [w.ended.micro_batches + w.current.micro_batches * job.loop.manual for w in windows]
@@ -102,7 +103,7 @@ class _SavedStreams:
     """The ranks' own states, by the stream of data that they read."""
 
     def __init__(self, job: Job, archive: Archive) -> None:
-        self._archive, self._peers = archive, archive.shared().get("tensor_parallel", 1)
+        self._archive, self._peers = archive, archive.shared()["tensor_parallel"]
         if type(self._peers) is not int or self._peers < 1 or archive.world_size % self._peers:
             raise damaged(archive.folder, "its tensor parallelism does not divide its world size")
         self.count = archive.world_size // self._peers
@@ -114,14 +115,11 @@ class _SavedStreams:
 
 
 class _SavedEngine:
-    def __init__(self, job: Job, saved: _SavedStreams) -> None:
+    def __init__(self, saved: _SavedStreams) -> None:
         self._saved, self.streams = saved, saved.count
-        self._parameters = [window.parameters() for window in job.loop.engine.windows]
 
     def state(self, stream: int) -> Any:
-        state = self._saved.local(stream)["engine"]
-        bounds.check_engine(state, self._parameters)
-        return state
+        return self._saved.local(stream)["engine"]
 
     def read(self, value: Any, device: Any = "cpu") -> Any:
         return resolve(value, lambda stored, _: stored.read().to(device))
@@ -147,14 +145,14 @@ class Restoration:
     @functools.cached_property
     def left_out(self) -> dict[Place, Any]:
         """The records of the frozen parameters that it lacks, in the models that are prepared."""
-        listed = map(require_list, require_list(self.shared.get("left_out", [])))
-        return {(at, key): record for at, key, record in listed if at < len(self.job.models)}
+        indices = range(len(self.job.models))
+        return {
+            (at, key): each for at in indices for key, each in self.archive.left_out(at).items()
+        }
 
     def repeat_changes(self, undo: Undo) -> None:
         """Do what the saved run did to its models and optimizers after it had prepared them."""
-        for key in "loop", "loaders", "schedulers":
-            bounds.check(self.local[key], f"The state of the {key}")
-        names = _parameter_names(self.job)
+        names = parameter_names(self.job)
         for _, owner, saved in self._settings():
             settings.restore(owner, saved, undo)
         for each, saved in zip(self.job.optimizers, self.shared["optimizers"], strict=False):
@@ -185,14 +183,14 @@ class Restoration:
         for label, owner, saved in self._settings():
             if saved["changed"].get("training") is False and getattr(owner, "training", False):
                 self.notes.append(f"{label} was in eval mode, and stays in train mode here")
-        names = _parameter_names(job)
+        names = parameter_names(job)
         for index, each, saved in self._pair("optimizer", job.optimizers, shared["optimizers"]):
             optimizers.check(each, saved, names, f"Optimizer {index}")
-        averages = job.loop.engine.averages, shared.get("averages", [])
+        averages = job.loop.engine.averages, shared["averages"]
         for index, means, saved in self._pair("average", *averages):
             shapes = {key: p.shape for key, p in means.model.named_parameters()}
             if misfits := [key for key in saved if saved[key].shape != shapes.get(key)]:
-                raise ValueError(f"Average {index} is of another model: {models.some(misfits)}.")
+                raise ValueError(f"Average {index} is of another model: {some(misfits)}.")
         for index, each, saved in self._pair("scheduler", job.schedulers, local["schedulers"]):
             if saved["type"] != (kind := type(each.scheduler).__name__):
                 raise ValueError(f"Scheduler {index} is {saved['type']} there and {kind} here.")
@@ -211,9 +209,6 @@ class Restoration:
                 )
             if isinstance(each, nn.Module):
                 self.notes += models.check(each, local["registered"][name], f"{name!r}")
-            elif isinstance(each, torch.optim.Optimizer):
-                own = [parameter for group in each.param_groups for parameter in group["params"]]
-                bounds.check(local["registered"][name], f"{name!r}", own)
         if unknown := [repr(name) for name in local["registered"] if name not in job.registered]:
             self.notes += _passed_over(unknown, "registered")
 
@@ -232,7 +227,7 @@ class Restoration:
             models.restore(model, shared["models"][index] | local["buffers"][index], undo)
         for each, saved in zip(job.optimizers, shared["optimizers"], strict=False):
             optimizers.restore(each, saved, undo)
-        for means, saved in zip(job.loop.engine.averages, shared.get("averages", []), strict=False):
+        for means, saved in zip(job.loop.engine.averages, shared["averages"], strict=False):
             undo.by(setattr, means, "of", means.of)
             pairs = ((p, saved[key]) for key, p in means.model.named_parameters() if key in saved)
             means.of = {p: read_like(mean, p, p.device) for p, mean in pairs}
@@ -284,9 +279,8 @@ class Restoration:
         target.load_state_dict(resolve(saved, read, live))
 
     def _restore_step(self, undo: Undo) -> None:
-        loop, engine = self.job.loop, _SavedEngine(self.job, self._saved)
+        loop, engine = self.job.loop, _SavedEngine(self._saved)
         scaler, saved = loop.engine.scaler, self.shared["scaler"]
-        bounds.check(saved, "The loss scale")
         if saved and scaler.is_enabled():
             self._restore_object(scaler, saved, undo)
         elif saved:
@@ -305,7 +299,7 @@ class Restoration:
         if there != here:
             note = f"it was saved on {' at '.join(there)}, and resumes on {' at '.join(here)}"
             lost = [] if same_device else self.local["device"].keys()
-            self.notes.append(note + f", without the device's {models.some(lost)}" * bool(lost))
+            self.notes.append(note + f", without the device's {some(lost)}" * bool(lost))
         if not self._same_streams:
             counts = self._saved.count, self._streams.world_size
             plain = counts == (self.archive.world_size, backend.collectives.world_size)
@@ -319,7 +313,6 @@ class Restoration:
             elif source >= self._saved.count:
                 return
         saved = self._saved.local(source)
-        bounds.check([saved["device"], saved["random"]], "The state of the generators")
         if same_device:
             backend.load_state_dict(resolve(saved["device"]))
         generators.restore(resolve(saved["random"]))  # last: some devices reseed the CPU too
@@ -349,7 +342,7 @@ def _passed_over(names: list[str], verb: str, limit: int = 20) -> list[str]:
     return notes + [f"nor are {len(names) - limit} more"] * (len(names) > limit)
 
 
-def _parameter_names(job: Job) -> dict[Tensor, str]:
+def parameter_names(job: Job) -> dict[Tensor, str]:
     """Such as "0:head.weight", after the model's place in the order of preparation."""
     for model in job.models:
         model.state_dict()  # after an evaluation, this makes FSDP put its shards back

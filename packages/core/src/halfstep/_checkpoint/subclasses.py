@@ -9,7 +9,7 @@ from halfstep._checkpoint import boxes, values
 from halfstep._checkpoint.tensor_files import Stored, checked_shape
 from halfstep._shards import Box
 
-_AFRESH = "Or, if it is an optimizer's state, prepare that after the load to start it afresh."
+_AFRESH = "Or, if it is an optimizer's state, call rt.load_weights to start that afresh."
 
 
 def is_wrapper(tensor: object) -> bool:

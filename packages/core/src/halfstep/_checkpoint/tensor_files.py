@@ -1,23 +1,25 @@
-"""Streams tensors to and from safetensors files.
+"""Tensors in safetensors files.
 
-The safetensors library wants every tensor on the CPU at once to write, and maps the whole file to
-read. Going tensor by tensor needs no such memory, and lets the bytes be hashed as they pass.
+The library parses and checks a file, and reads its whole entries. It reads a part of one only by
+way of all of it, or of a map that counts as memory, and it writes only what is all on the host at
+once. So parts are read here, and files are written here, a tensor at a time.
 """
 
 import ctypes
+import functools
 import itertools
 import json
 import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import safetensors
 import torch
 from torch import Tensor
 
 from halfstep._checkpoint import boxes
-from halfstep._checkpoint.files import MAX_HEADER_BYTES, damaged, parse_object, size_of
+from halfstep._checkpoint.files import MAX_HEADER_BYTES, OpenFile, damaged
 from halfstep._errors import CheckpointError
 from halfstep._shards import Box, Grid
 
@@ -83,51 +85,52 @@ def dense_on_cpu(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
+class Entry(NamedTuple):
+    dtype: torch.dtype
+    shape: list[int]
+    start: int
+    size: int
+
+
 class TensorFile:
-    """A safetensors file whose header has been checked."""
+    def __init__(self, file: OpenFile) -> None:
+        self.path, self._file = file.path, file
+        self.entries: dict[str, Entry] = {}
+        dtypes, opened = {code: dtype for dtype, code in WEIGHT_CODES.items()}, self._open()
+        start = 8 + int.from_bytes(file.read(0, 8), "little")
+        for name in opened.offset_keys():  # The format allows no gaps.
+            code, shape = (part := opened.get_slice(name)).get_dtype(), part.get_shape()
+            if code not in dtypes:
+                raise ValueError(f"{name} has the dtype {code}, which halfstep cannot read.")
+            size = math.prod(shape) * dtypes[code].itemsize
+            self.entries[name], start = Entry(dtypes[code], shape, start, size), start + size
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        size = size_of(path)
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > min(size - 8, MAX_HEADER_BYTES):
-                raise damaged(path, "its header is too long")
-            header = parse_object(file.read(length), path)
-        header.pop("__metadata__", None)
-        self.entries: dict[str, Any] = header
-        self._spans: dict[str, range] = {}
-        for name, entry in header.items():
-            match entry:
-                case {"data_offsets": [int(a), int(b)]} if 0 <= a <= b <= size - 8 - length:
-                    self._spans[name] = range(8 + length + a, 8 + length + b)
-                case _:
-                    raise damaged(path, f"the tensor {name!r} lies outside it")
-        filled = sorted((span.start, span.stop) for span in self._spans.values() if span)
-        if any(start < stop for (_, stop), (start, _) in itertools.pairwise(filled)):
-            raise damaged(path, "its tensors overlap")
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._spans
-
-    def size(self, name: str) -> int:
-        if name not in self._spans:
+    def entry(self, name: str) -> Entry:
+        if name not in self.entries:
             raise damaged(self.path, f"it lacks the tensor {name!r}")
-        return len(self._spans[name])
+        return self.entries[name]
 
-    def read_into(self, target: Tensor, name: str, shape: Sequence[int], box: Box) -> None:
-        """Fill a contiguous tensor with a box of the entry `name`, whose own shape is `shape`."""
-        unfilled, width = bytes_of(target), target.element_size()
-        starts, length = boxes.runs(box, shape)
-        # A buffer would fetch other ranks' columns between the runs.
-        with self.path.open("rb", buffering=0) as file:
-            for start in starts:
-                file.seek(self._spans[name].start + start * width)
-                run, unfilled = unfilled[: length * width], unfilled[length * width :]
-                while run:
-                    if not (count := file.readinto(run)):
-                        raise damaged(self.path, "it shrank while it was read")
-                    run = run[count:]
+    def read(self, name: str, dtype: torch.dtype, shape: list[int], box: Box) -> Tensor:
+        """A box of an entry, taken to have that dtype and shape."""
+        entry, sizes = self.entries[name], boxes.shape(box)
+        if (entry.dtype, entry.shape) == (dtype, sizes):
+            return self._library.get_tensor(name)
+        tensor = torch.empty(sizes, dtype=dtype, device="cpu")
+        memory, (starts, length) = bytes_of(tensor), boxes.runs(box, shape)
+        for at, start in enumerate(starts):
+            run = memory[at * length * dtype.itemsize : (at + 1) * length * dtype.itemsize]
+            self._file.read_into(run, entry.start + start * dtype.itemsize)
+        return tensor
+
+    @functools.cached_property
+    def _library(self) -> Any:
+        return self._open()
+
+    def _open(self) -> Any:
+        try:
+            return safetensors.safe_open(self._file.alias, "pt", backend="pread")
+        except safetensors.SafetensorError as error:
+            raise damaged(self.path, str(error)) from error
 
 
 class Stored:
@@ -154,7 +157,7 @@ class Stored:
         self.shape = checked_shape(shape)
         if str(dtype).startswith(("torch.qint", "torch.quint")):
             raise damaged(files[0].path, f"the tensor {name!r} claims to be quantized")
-        sizes = [file.size(name) for file in files]
+        sizes = [file.entry(name).size for file in files]
         places = grid.boxes() if grid else _rows_of(self.shape, dtype, sizes)
         needed = [boxes.count(place) * dtype.itemsize for place in places]
         if sizes != needed or sum(sizes) != math.prod(shape) * dtype.itemsize:
@@ -166,11 +169,12 @@ class Stored:
         tensor = torch.empty(boxes.shape(box), dtype=self.dtype, device="cpu")
         for file, place in self._pieces:
             if boxes.count(common := boxes.overlap(box, place)):
-                target = tensor[boxes.within(common, box)]
-                dense = target if target.is_contiguous() else target.new_empty(target.shape)
-                file.read_into(dense, self.name, boxes.shape(place), boxes.within(common, place))
-                if dense is not target:
-                    target.copy_(dense)
+                part = file.read(
+                    self.name, self.dtype, boxes.shape(place), boxes.within(common, place)
+                )
+                if common == box:
+                    return part
+                tensor[boxes.within(common, box)] = part
         return tensor
 
     def blocks(self, box: Box) -> Iterator[Box]:

@@ -18,6 +18,7 @@ class Together:
         """Without `collectives`, this rank acts alone, as the main one."""
         self.collectives = collectives
         self.rank = 0 if collectives is None else collectives.rank
+        self.world_size = 1 if collectives is None else collectives.world_size
 
     def meet(self, call: str) -> None:
         """Raise if some rank is in another call."""

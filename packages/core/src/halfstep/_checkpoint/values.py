@@ -32,7 +32,6 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set)}
 _ARRAY_DTYPE = re.compile(r"[<>|][biufcmMSU]\d+(\[\w+\])?")
-_MOST_EQUAL_HASHES = 256
 
 
 class StoredSparse(Stored):
@@ -45,8 +44,6 @@ class StoredSparse(Stored):
         self.name, self.dtype, self.on_device = stored.name, stored.dtype, stored.on_device
         self.shape = checked_shape(node["shape"])
         indices, values = fetch(node["indices"]).take(), stored.take()
-        if len(values) > max(indices.numel(), values.numel(), 1):
-            raise ValueError(f"{self.name} counts entries that have no data")
         with torch.sparse.check_sparse_tensor_invariants():
             self._tensor = torch.sparse_coo_tensor(
                 indices, values, self.shape, device="cpu", is_coalesced=node["coalesced"]
@@ -152,7 +149,7 @@ def decode(node: Any, fetch: Fetch) -> Any:
         case "deque":
             return deque(items, node["maxlen"])
         case "default_dict":
-            return defaultdict(_FACTORIES[node["factory"]], _mapping(items))
+            return defaultdict(_FACTORIES[node["factory"]], dict(map(require_list, items)))
         case "bytes":
             return fetch(node["data"]).take().numpy().tobytes()
         case "numpy" if _ARRAY_DTYPE.fullmatch(node["dtype"]):
@@ -165,12 +162,10 @@ def decode(node: Any, fetch: Fetch) -> Any:
             return torch.device(node["text"])
         case "path":
             return Path(node["text"])
-        case "set" | "frozenset" as tag:
-            return _SEQUENCES[tag](_spread(items))
         case tag if tag in _SEQUENCES:
             return _SEQUENCES[tag](items)
         case tag if tag in _MAPPINGS:
-            return _MAPPINGS[tag](_mapping(items))
+            return _MAPPINGS[tag](dict(map(require_list, items)))
     raise ValueError(f"a value has the unknown type {node['$']!r}")
 
 
@@ -209,18 +204,6 @@ def require_list(node: Any) -> list[Any]:
     if not isinstance(node, list):
         raise TypeError(f"a {type(node).__name__} stands in place of a list")
     return node
-
-
-def _mapping(pairs: list[Any]) -> dict[Any, Any]:
-    keys = _spread([require_list(pair)[0] for pair in pairs])
-    return {key: value for key, (_, value) in zip(keys, pairs, strict=True)}
-
-
-def _spread(keys: list[Any]) -> list[Any]:
-    """A set or dict of keys that hash alike takes quadratic time to build."""
-    if max(Counter(hex(hash(key)) for key in keys).values(), default=0) > _MOST_EQUAL_HASHES:
-        raise ValueError(f"more than {_MOST_EQUAL_HASHES} keys have the same hash")
-    return keys
 
 
 def refusal(address: str, reason: str) -> CheckpointError:

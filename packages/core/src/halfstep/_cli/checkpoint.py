@@ -1,8 +1,8 @@
 """List, describe and verify checkpoints."""
 
 import argparse
-from pathlib import Path
 
+from halfstep._arguments import local_path
 from halfstep._checkpoint import folders
 from halfstep._checkpoint.archive import Archive
 from halfstep._checkpoint.files import DamagedError
@@ -14,14 +14,14 @@ _COLUMNS = ("step", "saved", "backend", "precision")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("directory", type=Path, help="a run folder, or one checkpoint in it")
+    parser.add_argument("directory", help="a run folder, or one checkpoint in it")
     parser.add_argument(
         "--quick", action="store_true", help="check the sizes of files, but not their hashes"
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    found = folders.find(args.directory)
+    found = folders.find(local_path(args.directory))
     if not found:
         raise CheckpointError(f"There is no checkpoint in {printable(args.directory)}.")
     rows: list[list[object]] = [["checkpoint", *_COLUMNS, "ranks", "size", "status"]]
@@ -37,14 +37,15 @@ def run(args: argparse.Namespace) -> int:
             details[-1] = f"{sum(file['bytes'] for file in manifest.files.values()) / 1e6:,.2f} MB"
             status = "sizes ok"
             if not args.quick:
-                manifest.verify(folder)
-                archive = Archive(folder, manifest)
+                (archive := Archive(folder)).verify()
                 archive.shared()
                 for rank in range(manifest.world_size):
                     archive.local(rank)
                 status = "ok"
             newest = folder, manifest
         except (CheckpointError, OSError) as error:
+            if not folder.exists():  # its run has deleted it meanwhile
+                continue
             problems.append(error)
             status = "damaged" if isinstance(error, DamagedError) else "unreadable"
         rows.append([folder.resolve().name, *details, status])

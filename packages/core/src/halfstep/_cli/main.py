@@ -16,6 +16,7 @@ COMMANDS = {
     "bench": "find the fastest and the leanest settings for a model on this machine",
     "audit": "show, layer by layer, where a precision hurts a model",
     "checkpoint": "list, describe and verify checkpoints",
+    "export": "write a checkpoint's weights as a safetensors file",
 }
 
 

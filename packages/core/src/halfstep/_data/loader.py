@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader
 
+from halfstep._arguments import whole
 from halfstep._data import state as states
 from halfstep._data.attributes import Attributes, EpochSetter
 from halfstep._data.draws import Draws
@@ -77,8 +78,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch. A loaded position is kept only if it lies in it."""
-        if not isinstance(epoch, int) or epoch < 0:
-            raise ValueError(f"epoch must be a whole number from 0 up, not {epoch!r}.")
+        epoch = whole("epoch", epoch, 0)
         self._leave(self._position.in_progress())
         start = self._position.next_start()
         start = start if epoch == start.epoch else Start(epoch, start.number)

@@ -279,11 +279,13 @@ class LoopAdapter:
             self.engine.discard(stepper.window, set_to_none=True)
 
     def find_sharers(self) -> None:
-        owned = {stepper: set(stepper.window.parameters()) for stepper in self.steppers}
-        for stepper, own in owned.items():
-            stepper.sharers = [
-                s for s in owned if s is not stepper and not own.isdisjoint(owned[s])
-            ]
+        holders: dict[Tensor, list[Stepper]] = {}
+        for stepper in self.steppers:
+            for parameter in stepper.window.parameters():
+                holders.setdefault(parameter, []).append(stepper)
+        for stepper in self.steppers:
+            sharing = {other: None for p in stepper.window.parameters() for other in holders[p]}
+            stepper.sharers = [other for other in sharing if other is not stepper]
 
     def require_closed_windows(self) -> None:
         strays = len(self.steppers) > 1 and not self.manual

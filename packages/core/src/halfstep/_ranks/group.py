@@ -117,11 +117,10 @@ def _open(backend: str, timeout: float | None) -> None:
     patience = dist.default_pg_timeout if timeout is None else timedelta(seconds=timeout)
     with waiting(_JOINING, timeout):
         store, rank, size = next(dist.rendezvous("env://", timeout=patience))
-        meeting = Meeting(store, rank, size)
-        meeting.call_roll("arrived", _JOINING, patience)
+        meeting = Meeting(store, rank, size, _JOINING, patience)
         dist.init_process_group(
             backend, store=meeting.store, rank=rank, world_size=size, timeout=patience
         )
         _opened[dist.group.WORLD] = _Opened(meeting, {})
         # A rank that went on and ended at once would break the connecting of the others.
-        meeting.call_roll("connected", _JOINING, patience)
+        meeting.call_roll("connected", patience)

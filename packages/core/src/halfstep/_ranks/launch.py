@@ -21,6 +21,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
+from halfstep._arguments import whole
 from halfstep._errors import HalfstepError
 from halfstep._ranks import group
 from halfstep._ranks.reports import how_it_ended, read_reports, silent_culprit, write_report
@@ -48,8 +49,7 @@ def launch(
     anew, and so sees the variables that torch reads only at import. Windows has no fork, so
     ranks are always spawned there.
     """
-    if not isinstance(nprocs, int) or nprocs < 1:
-        raise ValueError(f"nprocs must be a whole number of at least 1, not {nprocs!r}.")
+    nprocs = whole("nprocs", nprocs, 1)
     if start_method not in ("forkserver", "spawn"):
         raise ValueError(
             f"start_method must be 'forkserver' or 'spawn', not {start_method!r}. "

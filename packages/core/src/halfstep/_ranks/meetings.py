@@ -1,6 +1,6 @@
 """Ranks that meet in the job's store, which needs neither a transport nor a device."""
 
-import os
+import secrets
 import time
 from datetime import timedelta
 from typing import Any
@@ -9,32 +9,58 @@ import torch
 import torch.distributed as dist
 
 from halfstep._ranks.faults import explain
+from halfstep._text import some
 
 _stores: list[dist.Store] = []
 """Rank 0 may be their server, which must outlive the other ranks' last use."""
 
 
 class Meeting:
-    """A fresh part of a store, which may still hold what an earlier group wrote.
+    """A fresh part of a store, which may still hold what an earlier group or attempt wrote.
 
     All ranks make their meetings in the same order.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, purpose: str, patience: timedelta
+    ) -> None:
         _stores.append(store)
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self.store = dist.PrefixStore(f"halfstep/{attempt}/{len(_stores)}", store)
-        self._rank, self._size = rank, size
-
-    def call_roll(self, stage: str, purpose: str, patience: timedelta) -> None:
-        """Wait for every rank. Unlike the transport, this can say who is missing."""
-        keys = self._answer(stage)
+        self._rank, self._size, self._purpose = rank, size, purpose
+        # No count of restarts is common to all nodes, so each rank asks rank 0 under a new name.
+        door: Any = dist.PrefixStore(f"halfstep/door/{len(_stores)}", store)
+        name = secrets.token_hex(8)
+        door.append("asking", f"{name} ")
         try:
-            self.store.wait(keys, patience)
+            if rank:
+                door.wait([name], patience)
+                name = door.get(name).decode()
         except RuntimeError as error:
-            absent = [str(rank) for rank, key in enumerate(keys) if not self.store.check([key])]
-            operation = f"{purpose}, which lacks rank {', '.join(absent)},"
-            raise explain(operation, patience.total_seconds(), error) from error
+            raise self._lacking([0], patience, error) from error
+        self.store = dist.PrefixStore(f"halfstep/{name}", store)
+        deadline, told = time.monotonic() + patience.total_seconds(), {name}
+        keys = self._answer("arrived")
+        while rank == 0 and not self.store.check(keys) and time.monotonic() < deadline:
+            for asking in {*door.get("asking").decode().split()} - told:
+                door.set(asking, name)
+                told.add(asking)
+            time.sleep(0.005)
+        self._wait(keys, patience if rank else timedelta(milliseconds=1), patience)
+
+    def call_roll(self, stage: str, patience: timedelta) -> None:
+        """Wait for every rank. Unlike the transport, this can say who is missing."""
+        self._wait(self._answer(stage), patience, patience)
+
+    def _wait(self, keys: list[str], still: timedelta, patience: timedelta) -> None:
+        try:
+            if not self.store.check(keys):
+                self.store.wait(keys, still)
+        except RuntimeError as error:
+            absent = [rank for rank, key in enumerate(keys) if not self.store.check([key])]
+            raise self._lacking(absent, patience, error) from error
+
+    def _lacking(self, ranks: list[int], patience: timedelta, error: Exception) -> Exception:
+        operation = f"{self._purpose}, which lacks rank {some(ranks)},"
+        return explain(operation, patience.total_seconds(), error)
 
     def all_come(self, stage: str, seconds: float) -> bool:
         """Whether every rank comes in that time. Those that come later get the same answer."""

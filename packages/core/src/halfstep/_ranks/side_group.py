@@ -14,7 +14,6 @@ import torch.distributed as dist
 from halfstep._ranks.meetings import Meeting, default_store, group_timeout
 
 _TRIAL = timedelta(seconds=60)
-_OPERATION = "all_gather"
 
 opened: "weakref.WeakKeyDictionary[object, Any]" = weakref.WeakKeyDictionary()
 """By default group. None if gloo cannot join its ranks."""
@@ -30,15 +29,14 @@ def side_group(device: torch.device, timeout: float | None) -> Any:
 def _open(patience: timedelta) -> Any:
     if not dist.is_gloo_available() or (store := default_store()) is None:
         return None
-    meeting = Meeting(store, dist.get_rank(), dist.get_world_size())
-    meeting.call_roll("arrived", _OPERATION, patience)
+    meeting = Meeting(store, dist.get_rank(), dist.get_world_size(), "all_gather", patience)
     # gloo finds its network by the host's name. Where that fails on one rank, the others wait.
     trial = None
     try:
         trial = dist.new_group(backend="gloo", timeout=_TRIAL)
     except RuntimeError as error:
         meeting.store.set("failure", str(error))
-    meeting.call_roll("tried", _OPERATION, patience + _TRIAL)
+    meeting.call_roll("tried", patience + _TRIAL)
     if trial is not None:  # torch 2.8 could not give it a longer timeout
         dist.destroy_process_group(trial)
     if meeting.store.check(["failure"]):

@@ -23,29 +23,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def take_core_share(ranks: int) -> None:
     """Use one of `ranks` equal shares of the cores, unless the user chose a thread count."""
-    if not _chosen_by_environment() and not _chosen_by_call():
+    if not any(map(os.environ.get, THREAD_VARIABLES)) and not _chosen_by_call():
         torch.set_num_threads(core_share(ranks))
-
-
-def _chosen_by_environment() -> bool:
-    chosen = {name: os.environ[name] for name in THREAD_VARIABLES if os.environ.get(name)}
-    if chosen == {"OMP_NUM_THREADS": "1"} and "TORCHELASTIC_RUN_ID" in os.environ:
-        # torchrun sets this when it finds nothing, so ask what torchrun was started with.
-        return "OMP_NUM_THREADS" in _launcher_variables()
-    return bool(chosen)
-
-
-def _launcher_variables() -> set[str]:
-    """The names that the nearest ancestor that is not part of a rank was started with."""
-    pid = str(os.getppid())
-    with contextlib.suppress(OSError):
-        while True:
-            entries = Path("/proc", pid, "environ").read_bytes().split(b"\0")
-            names = {os.fsdecode(entry).partition("=")[0] for entry in entries}
-            if "TORCHELASTIC_RUN_ID" not in names:
-                return names
-            pid = Path("/proc", pid, "stat").read_text().rpartition(")")[2].split()[1]
-    return set()
 
 
 def _chosen_by_call() -> bool:
@@ -55,8 +34,7 @@ def _chosen_by_call() -> bool:
         if "MKL_DYNAMIC" not in os.environ:
             return not ctypes.CDLL(torch._C.__file__).mkl_serv_get_dynamic()
     cores = os.cpu_count() or 1
-    defaults = (1,) if "OMP_NUM_THREADS" in os.environ else (cores, cores // 2, usable_cores())
-    return torch.get_num_threads() not in defaults
+    return torch.get_num_threads() not in (cores, cores // 2, usable_cores())
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from halfstep._checkpoint.models import some
 from halfstep._errors import HalfstepError
 from halfstep._runtime.init_rules import is_from_transformers, rules_of_layers, rules_of_models
 from halfstep._runtime.writes import Write, noting_writes, writes_of
 from halfstep._shards import local_part
+from halfstep._text import some
 from halfstep.backends._filling import fill, meta_like
 
 _GROUPS = 64

@@ -111,7 +111,7 @@ class Link:
         return self.run(sharded, *args, **kwargs)
 
     def save_pretrained(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        from halfstep._checkpoint.pretrained import save_pretrained
+        from halfstep._weights.pretrained import save_pretrained
 
         averages = {} if self.job is None else self.job[0].engine.applied_averages()
         return save_pretrained(self.backend, averages, module, *args, **kwargs)

@@ -80,7 +80,12 @@ class Preparer:
         for each in prepared:
             if close_window is not None and isinstance(each, PreparedLoader):
                 each._source.closes_windows = close_window
-        self._join()
+        made = [self._prepared[key][1] for key in new]
+        modules = [each.module for each in made if isinstance(each, Link)]
+        windows = [each._stepper.window for each in made if isinstance(each, PreparedOptimizer)]
+        self._follow_optimizers()
+        self.wiring.take_in(modules, windows)
+        self.job.note_settings([*modules, *(window.optimizer for window in windows)])
         return prepared
 
     def add_average(self, module: nn.Module, decay: float) -> Average:
@@ -122,13 +127,14 @@ class Preparer:
             self._unwrap(each)
         self._prepared = {k: v for k, v in self._prepared.items() if id(v[1]) not in leaving}
         averages[:] = [each for each in averages if self._is_in_a_model(each.model)]
-        self._join()
+        self.wiring.join()
 
     def check_optimizers(self, accumulate: Accumulate, new: Sequence[Optimizer] = ()) -> None:
-        engine, optimizers = self.job.loop.engine, [*new, *self.job.optimizers]
-        for optimizer in optimizers:
+        engine = self.job.loop.engine
+        # One that updates during backward is alone, so new ones can only clash with the first.
+        for optimizer in [*new, *(w.optimizer for w in engine.windows[: 1 if new else None])]:
             if updates_in_backward(optimizer):
-                others, asked = len(optimizers) - 1, self._guard_was_asked
+                others, asked = len(new) + len(engine.windows) - 1, self._guard_was_asked
                 refuse_what_it_cannot_do(optimizer, engine, accumulate != 1, others, asked)
             elif isinstance(optimizer, LBFGS) and accumulate not in (1, "manual"):
                 raise cannot_accumulate(optimizer)
@@ -163,7 +169,8 @@ class Preparer:
             check_patterns(modules, self.options.keep_fp32)
             self.wiring.passes.check(modules)
         optimizers = [each for each in objects if isinstance(each, Optimizer)]
-        self.check_optimizers(job.loop.accumulate, optimizers)
+        if optimizers:
+            self.check_optimizers(job.loop.accumulate, optimizers)
         if self.options.weights == "keep" and job.loop.engine.units.scaling:
             refuse_fp16(p for each in optimizers for g in each.param_groups for p in g["params"])
 
@@ -176,7 +183,9 @@ class Preparer:
             self._prepared[id(module)] = (module, link)
             return link
         if isinstance(original, Optimizer):
-            return PreparedOptimizer(original, job.loop, self.wiring.join)
+            optimizer = PreparedOptimizer(original, job.loop, self.wiring.join)
+            self.wiring.add_windows([optimizer._stepper.window])
+            return optimizer
         if is_scheduler(original):
             job.schedulers.append(PreparedScheduler(original))
             return job.schedulers[-1]
@@ -255,12 +264,13 @@ class Preparer:
             return flags
         return list(map(all, zip(*exchange(ranks, "prepare", flags), strict=True)))
 
-    def _join(self) -> None:
+    def _follow_optimizers(self) -> None:
         for scheduler in self.job.schedulers:
-            if entry := self._prepared.get(id(_original(scheduler.optimizer))):
-                scheduler._keeper.follow(entry[1])
-        self.wiring.join()
-        self.job.note_settings()
+            keeper = scheduler._keeper
+            if keeper.stepper is None and (
+                entry := self._prepared.get(id(_original(scheduler.optimizer)))
+            ):
+                keeper.follow(entry[1])
 
 
 def _original(candidate: Any) -> Any:

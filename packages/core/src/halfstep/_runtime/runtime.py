@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep._arguments import flag, local_path, plain, whole
 from halfstep._checkpoint.job import Job
 from halfstep._data.metrics import gather_for_metrics
-from halfstep._errors import HalfstepError
 from halfstep._loop import clips
 from halfstep._loop.adapter import Accumulate, LoopAdapter
 from halfstep._loop.in_backward import backward_and_update, updates_in_backward
@@ -26,7 +26,6 @@ from halfstep._protocols import Backend, ReduceOp, Scaler, optional
 from halfstep._ranks import operations
 from halfstep._ranks.gather import Gather
 from halfstep._ranks.layout import Layout
-from halfstep._runtime import accelerate
 from halfstep._runtime.model import unwrap
 from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.prepare import ModelOptions, Preparer
@@ -36,7 +35,7 @@ from halfstep._speed.options import parse_speed
 from halfstep._step.average import Average
 from halfstep._text import suggest
 from halfstep._tree import tensors_in
-from halfstep.backends._registry import get_backend, option_names, resolve, unknown_options
+from halfstep.backends._registry import get_backend, option_names, resolve
 from halfstep.backends._shard_options import parse_shard
 
 if TYPE_CHECKING:
@@ -79,23 +78,28 @@ class Runtime:
         accumulate, kept_as = _parse_accumulate(accumulate), parse_weights(weights)
         if max_grad_norm is not None:
             _require("max_grad_norm", max_grad_norm, numbers.Real, "a positive number or None")
-        for name, value, kinds, wanted in (
-            ("scaler", scaler, (Mapping, type(None)), "a mapping such as {'init_scale': 1024}"),
-            ("skip_nonfinite", skip_nonfinite, (bool, type(None)), "True, False or None"),
-        ):
-            if not isinstance(value, kinds):
-                raise TypeError(f"{name} must be {wanted}, not {value!r}.")
-        sharding = parse_shard(shard)
-        speed = parse_speed(compile, recompute, fuse_loss, channels_last, graphs)
+        if not isinstance(scaler, (Mapping, type(None))):
+            raise TypeError(
+                f"scaler must be a mapping such as {{'init_scale': 1024}}, not {scaler!r}."
+            )
+        guard = skip_nonfinite is None or flag("skip_nonfinite", skip_nonfinite)
+        sharding = parse_shard(shard := plain("shard", shard))
+        speed = parse_speed(
+            plain("compile", compile),
+            plain("recompute", recompute),
+            fuse_loss,
+            channels_last,
+            graphs,
+        )
+        upcast_outputs = flag("upcast_outputs", upcast_outputs)
 
         self._backend = _backend_from(backend, precision, backend_options, bool(shard))
         optional(self._backend, "check_shard")(shard)
         check_precision(kept_as, self._backend.precision)
-        self._scaler = self._backend.make_scaler(**(scaler or {}))
+        self._scaler = self._backend.make_scaler(**plain("scaler", scaler or {}))
         scaling = self._scaler.is_enabled()
-        if scaling and skip_nonfinite is False:
+        if scaling and not guard:
             raise ValueError("fp16 finds its loss scale by skipping. Leave skip_nonfinite unset.")
-        guard = skip_nonfinite is not False
         limit = None if max_grad_norm is None else float(max_grad_norm)
         layout = sharding.layout(self.world_size) if shard else Layout(replicate=self.world_size)
         self._loop = LoopAdapter(
@@ -156,10 +160,6 @@ class Runtime:
                     raise AttributeError(f"A Runtime has no setting {name!r}.{hint}")
             super().__setattr__(name, value)
 
-        def __getattr__(self, name: str) -> Any:
-            accelerate.refuse_member(name)
-            return super().__getattribute__(name)  # raises the usual error, or a property's own
-
     @_with_overloads
     def prepare(
         self, *objects: Any, close_window: bool | None = None, split: bool | None = None
@@ -192,7 +192,7 @@ class Runtime:
         """Seed Python, NumPy, torch and the device. `per_rank` adds `data_rank` to the seed."""
         import numpy
 
-        seed += self.data_rank if per_rank else 0
+        seed = whole("seed", seed) + self.data_rank * flag("per_rank", per_rank)
         random.seed(seed)
         numpy.random.seed(seed % 2**32)
         self._backend.seed(seed)
@@ -222,7 +222,9 @@ class Runtime:
         if loss.numel() != 1 and "gradient" not in options:
             raise ValueError(f"The loss has shape {tuple(loss.shape)}. Take its mean first.")
         loop, wiring = self._loop, self._preparer.wiring
-        if last and not loop.manual:
+        if self._job.unrestored:
+            self._refuse_latecomers()
+        if last and flag("last", last) and not loop.manual:
             raise ValueError(
                 f"last=True needs Runtime(accumulate='manual'). With accumulate={loop.accumulate}, "
                 "call rt.close_window() to close a window early."
@@ -334,7 +336,7 @@ class Runtime:
         up the other dimensions to a common shape.
         """
         gathers = self._loop.engine.gathers
-        if grad:
+        if grad is not None and flag("grad", grad):
             return gathers.gather(value, pad, self._loop.is_filler(tensors_in(value)))
         gathered = Gather(self._streams, self.device, pad).run(value)
         return gathers.kept_out_of_losses(gathered, value) if grad is None else gathered
@@ -347,7 +349,9 @@ class Runtime:
     @overload
     def broadcast(self, value: T | None, source: int = 0) -> T: ...
     def broadcast(self, value: Any, source: int = 0) -> Any:
-        return operations.broadcast(self._backend.collectives, self.device, value, source)
+        return operations.broadcast(
+            self._backend.collectives, self.device, value, whole("source", source)
+        )
 
     @overload
     def gather_for_metrics(self, value: Tensors, *, pad: float | None = None) -> Tensors: ...
@@ -385,29 +389,37 @@ class Runtime:
 
         `frozen=False` leaves out the frozen parameters that the run has not changed.
         """
+        path, keep = local_path(directory), None if keep is None else whole("keep", keep, 1)
         with self._checkpointer() as checkpointer:
-            return checkpointer.save(directory, keep, extra, background, frozen)
+            return checkpointer.save(
+                path, keep, extra, flag("background", background), flag("frozen", frozen)
+            )
 
     def load(self, directory: str | os.PathLike[str], missing_ok: bool = False) -> Any:
         """Resume from the newest whole checkpoint. Return its `extra`, or None if there is none."""
         with self._checkpointer() as checkpointer:
-            return checkpointer.load(directory, missing_ok=missing_ok)
+            return checkpointer.load(local_path(directory), flag("missing_ok", missing_ok))
 
     def export(self, model: nn.Module, path: str | os.PathLike[str], dtype: object = None) -> None:
         """Write the weights as one safetensors file that the unprepared model loads."""
-        with self._checkpointer() as checkpointer:
-            checkpointer.export(unwrap(model), path, dtype)
+        from halfstep._weights.calls import export
+
+        with self._checkpointer():
+            export(self._job, unwrap(model), local_path(path), dtype)
 
     def load_weights(
         self, model: nn.Module, path: str | os.PathLike[str], *, strict: bool = True
     ) -> list[str]:
-        """Fill a model from safetensors files. Each rank reads only the parts that it holds.
+        """Fill a model from safetensors files or a checkpoint. Each rank reads its own part.
 
         With `strict=False`, what the files lack or have in another shape keeps its values. Returns
         the keys that did.
         """
+        from halfstep._weights.calls import load_weights
+
         with self._checkpointer() as checkpointer:
-            return checkpointer.load_weights(unwrap(model), path, strict)
+            checkpointer.wait()
+            return load_weights(self._job, unwrap(model), local_path(path), flag("strict", strict))
 
     def close(self) -> None:
         """Finish a background save and leave the other ranks. Exiting does so too."""
@@ -419,6 +431,11 @@ class Runtime:
             self._loop.others.track([], narrow=False, reduced=False)
             optional(self._backend, "close")()
             self._backend.collectives.close()
+
+    def _refuse_latecomers(self) -> None:
+        from halfstep._checkpoint import latecomers
+
+        latecomers.refuse(self._job)
 
     @contextmanager
     def _checkpointer(self) -> Iterator["Checkpointer"]:
@@ -451,18 +468,12 @@ def _backend_from(
     backend: object, precision: object, options: dict[str, Any], shard: bool
 ) -> Backend:
     if backend is None or isinstance(backend, str):
-        try:
-            name, backend_class = resolve(backend, precision)
-        except HalfstepError:
-            accelerate.refuse_keywords(options)  # a ported script names no backend yet
-            raise
-        accelerate.refuse_keywords(unknown_options(backend_class, options))
+        name, backend_class = resolve(backend, precision)
         defaults = optional(backend_class, "shard_options") if shard else {}
         return get_backend(name, precision=precision, **{**defaults, **options})
     if isinstance(backend, type) or not isinstance(backend, Backend):
         raise TypeError(f"backend must be a name or a Backend instance, not {backend!r}.")
     if options:
-        accelerate.refuse_keywords(options)
         raise TypeError(f"This backend is already made. Pass {sorted(options)} to get_backend.")
     if precision is not None and parse_precision(precision) != backend.precision:
         raise ValueError(f"This backend was made for {backend.precision}, not {precision}.")

@@ -1,11 +1,11 @@
 """Joins models to the optimizers that train them, and again whenever either has changed."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -26,9 +26,11 @@ from halfstep._runtime.weights import Weights
 from halfstep._shards import is_sharded
 from halfstep._speed.blocks import compiler_settings
 from halfstep._speed.passes import Passes
+from halfstep._step.window import Window
 from halfstep.backends._reducers import MeanReducer
 from halfstep.backends._repair import Repair, adopt, follow, rebind
 
+T = TypeVar("T")
 _needs_gradient, _dtype = attrgetter("requires_grad"), attrgetter("dtype")
 
 
@@ -89,7 +91,9 @@ class Wiring:
         self._several_ranks = job.backend.collectives.world_size > 1
         """Only a reducer cares about shapes."""
         self._outline = Outline([], [], False)
-        self._checked = False
+        self._checked = self._due = False
+        self._windows_of: dict[Tensor, list[Window]] = {}
+        self._models_of: dict[Tensor, list[nn.Module]] = {}
 
     def add_model(self, module: nn.Module) -> nn.Module:
         backend = self._job.backend
@@ -143,7 +147,7 @@ class Wiring:
             return compiled(*args, **kwargs)
 
     def refresh(self) -> None:
-        if self._outline.differs(self._groups()):
+        if self._due or self._outline.differs(self._groups()):
             self.join()
 
     def before_forward(self) -> None:
@@ -156,30 +160,37 @@ class Wiring:
     def missed_a_change(self) -> bool:
         """Call it before a backward, whose forward may have bypassed the prepared model."""
         checked, self._checked = self._checked, False
-        return not checked and self._outline.differs(self._groups())
+        if self._due:
+            self._connect()
+        return self._due or (not checked and self._outline.differs(self._groups()))
+
+    def add_windows(self, windows: Iterable[Window]) -> None:
+        for window in windows:
+            for parameter in window.parameters():
+                self._windows_of.setdefault(self._successors.get(parameter, parameter), []).append(
+                    window
+                )
+
+    def take_in(self, modules: Collection[nn.Module], windows: Collection[Window]) -> None:
+        """Join these to what shares their parameters. The rest waits for the first use."""
+        if self._several_ranks:  # which may have to communicate, and are all here now
+            self.join()
+            return
+        self._index(modules)
+        own = chain(*(m.parameters() for m in modules), *(w.parameters() for w in windows))
+        now = [self._successors.get(p, p) for p in own]
+        self._fit(_holders(self._models_of, now), _holders(self._windows_of, now))
+        self._due = True
 
     def join(self) -> None:
-        job, engine = self._job, self._job.loop.engine
-        engine.catch_up()
-        untouched = [w for w in engine.windows if w.take_fingerprint() == w.fingerprint]
-        self.drop_copies()
-        for module, wired in self._models.items():
-            self._take_in_changes(module, wired)
-        self._rebind()
-        for window in engine.windows:
-            parameters = window.parameters()
-            dtypes.upcast(parameters, self._weights)
-            for module, wired in self._models.items():
-                trains_it = not set(parameters).isdisjoint(module.parameters())
-                if trains_it and window.optimizer not in wired.optimizers:
-                    wired.optimizers.add(window.optimizer)
-                    repair = Repair(module)
-                    job.backend.tune(module, window.optimizer)
-                    self._note(repair.restore_ties(module))
-                    wired.outline = self._outline_of(module)
-        self._rebind()
+        job = self._job
+        job.loop.engine.catch_up()
+        self._windows_of, self._models_of, self._due = {}, {}, False
+        self.add_windows(job.loop.engine.windows)
+        self._fit(self._models, job.loop.engine.windows)
+        untouched = [w for w in job.loop.engine.windows if w.take_fingerprint() == w.fingerprint]
         self._connect()
-        engine.note_gradients(untouched)
+        job.loop.engine.note_gradients(untouched)
 
         in_models: list[Tensor] = [p for module in self._models for p in module.parameters()]
         narrow = self._weights != "keep" and any(map(_trains_in_16_bits, in_models))
@@ -189,9 +200,34 @@ class Wiring:
         self._trained = {p for p in live if p.requires_grad or p in self._trained}
         self._outline = Outline(self._groups(), self._models, self._several_ranks)
         self._outline.allow_for(self._trained)
+        optimizers = set(job.optimizers)
         for wired in self._models.values():
-            wired.optimizers &= set(job.optimizers)
+            wired.optimizers &= optimizers
             wired.outline.allow_for(self._trained)
+
+    def _fit(self, modules: Collection[nn.Module], windows: Collection[Window]) -> None:
+        untouched = [w for w in windows if w.take_fingerprint() == w.fingerprint]
+        for module in modules:
+            optional(self._models[module].reducer, "drop_copies")()
+            self._take_in_changes(module, self._models[module])
+        self._index(modules)
+        self._rebind(windows)
+        for window in windows:
+            dtypes.upcast(window.parameters(), self._weights)
+            for module in _holders(self._models_of, window.parameters()):
+                if window.optimizer not in (wired := self._models[module]).optimizers:
+                    wired.optimizers.add(window.optimizer)
+                    repair = Repair(module)
+                    self._job.backend.tune(module, window.optimizer)
+                    self._note(repair.restore_ties(module))
+                    wired.outline = self._outline_of(module)
+        self._rebind(windows)
+        self._job.loop.engine.note_gradients(untouched)
+
+    def _index(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            for parameter in module.parameters():
+                self._models_of.setdefault(parameter, []).append(module)
 
     def _kept(self, module: nn.Module) -> list[str]:
         """The names of the modules that compute in fp32."""
@@ -200,7 +236,7 @@ class Wiring:
 
     def _changes_of_dtype(self, module: nn.Module, kept: list[str]) -> dict[Tensor, torch.dtype]:
         """Widening loses nothing, so it need not wait for an optimizer. Narrowing does."""
-        owned = {self._successors.get(p, p) for p in chain(*self._groups())}
+        owned = self._windows_of
         every = self._foretold.get(module, self._weights == "fp32")
         trained: set[Tensor] = {
             p for p in module.parameters() if p.requires_grad and (every or p in owned)
@@ -251,12 +287,17 @@ class Wiring:
 
     def _note(self, successors: dict[Tensor, Tensor]) -> None:
         """Remember replacements, for optimizers that were made before and are prepared later."""
+        if not (replaced := {old: new for old, new in successors.items() if old is not new}):
+            return
         for old, new in list(self._successors.items()):
-            self._successors[old] = successors.get(new, new)
-        self._successors.update({old: new for old, new in successors.items() if old is not new})
+            self._successors[old] = replaced.get(new, new)
+        self._successors.update(replaced)
+        self._windows_of |= {
+            replaced[p]: self._windows_of[p] for p in replaced if p in self._windows_of
+        }
 
-    def _rebind(self) -> None:
-        for window in self._job.loop.engine.windows:
+    def _rebind(self, windows: Iterable[Window]) -> None:
+        for window in windows:
             replaced = any(p in self._successors for p in window.parameters())
             if replaced and updates_in_backward(window.optimizer):
                 raise ValueError(
@@ -274,20 +315,18 @@ class Wiring:
             loop.engine.statistics.track(self._models)
         if not self._several_ranks:
             return
-        models = {wired.reducer: set(m.parameters()) for m, wired in self._models.items()}
-        in_models = set().union(*models.values())
         reducers, earlier, self._loose_reducers = {}, self._loose_reducers, {}
         for window in loop.engine.windows:
             own = window.parameters()
-            reducers[window] = [each for each, held in models.items() if not held.isdisjoint(own)]
+            reducers[window] = [self._models[m].reducer for m in _holders(self._models_of, own)]
             # Such as a learned temperature. A shard that no model has is a replaced layer's.
-            if loose := [p for p in own if p not in in_models and not is_sharded(p)]:
+            if loose := [p for p in own if p not in self._models_of and not is_sharded(p)]:
                 key = tuple(map(id, loose))
                 reducer = self._loose_reducers.get(key) or earlier.get(key)
                 reducer = reducer or MeanReducer(loose, backend.collectives, backend.device)
                 reducers[window].append(self._loose_reducers.setdefault(key, reducer))
-        in_use = set(chain(*reducers.values()))
-        loop.engine.connect(reducers, one_model=len(in_use & models.keys()) <= 1)
+        in_use = {*chain(*reducers.values())} - {*self._loose_reducers.values()}
+        loop.engine.connect(reducers, one_model=len(in_use) <= 1)
 
     def _groups(self) -> list[list[Tensor]]:
         windows = self._job.loop.engine.windows
@@ -295,6 +334,10 @@ class Wiring:
 
     def _outline_of(self, module: nn.Module) -> Outline:
         return Outline([list(module.parameters())], [], self._several_ranks)
+
+
+def _holders(index: dict[Tensor, list[T]], parameters: Iterable[Tensor]) -> list[T]:
+    return list({each: None for parameter in parameters for each in index.get(parameter, ())})
 
 
 def _trains_in_16_bits(parameter: Tensor) -> bool:

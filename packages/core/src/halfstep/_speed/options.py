@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from halfstep._arguments import flag
 from halfstep._blocks import names_blocks
 
 GRAPHS = 8
@@ -43,9 +44,7 @@ def parse_speed(
     for name, value in ("compile's blocks", blocks), ("recompute", recompute):
         if not (isinstance(value, bool) or (value and names_blocks(value))):
             raise TypeError(f"{name} must be {_BLOCKS}, not {value!r}.")
-    for name, value in ("fuse_loss", fuse_loss), ("channels_last", channels_last):
-        if not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, not {value!r}.")
+    fuse_loss, channels_last = flag("fuse_loss", fuse_loss), flag("channels_last", channels_last)
     if not isinstance(graphs, numbers.Integral) or graphs < 0:
         raise TypeError(f"graphs must be a bool, or how many shapes to record, not {graphs!r}.")
     if graphs and (mode := (options or {}).get("mode")) in ("reduce-overhead", "max-autotune"):

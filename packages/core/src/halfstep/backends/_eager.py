@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from halfstep._devices import device_of_this_rank, synchronize
 from halfstep._precision import AUTOCAST_DTYPES, Precision, parse_precision
 from halfstep._protocols import Collectives, Reducer, Scaler
+from halfstep._ranks import slurm
 from halfstep._shards import is_sharded
 from halfstep.backends._cpu_fp16 import complete_autocast
 from halfstep.backends._fp16_autocast import fp16_autocast
@@ -59,6 +60,7 @@ class EagerBackend:
             from halfstep.backends._ddp import check_options
 
             check_options(self._ddp_options)
+        slurm.adopt()
         self.device = self.select_device()
         self.collectives = self.connect(timeout)
         if self.precision == "fp16" and self.device.type == "cpu":

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from halfstep._arguments import plain
 from halfstep._errors import BackendNotFoundError, BackendUnavailableError
 from halfstep._precision import parse_precision
 from halfstep._protocols import Backend, optional
@@ -40,7 +41,7 @@ def get_backend(name: str | None = None, *, precision: object = None, **options:
     if precision is not None:
         precision = parse_precision(precision)
     name, backend_class = resolve(name, precision)
-    _check_options(name, backend_class, options)
+    _check_options(name, backend_class, options := plain("options", options))
     if reason := _why_not(backend_class, options):
         raise BackendUnavailableError(f"The {name} backend cannot run here: {reason}")
     return backend_class(precision=precision, **options)

@@ -27,6 +27,10 @@ class ShardOptions:
         for name in ("cast_parameters", "accumulate_sharded"):
             if getattr(self, name) not in (True, False):
                 raise TypeError(f"shard's {name} must be a bool, not {getattr(self, name)!r}.")
+        if not isinstance(self.reshard_after_forward, int):
+            raise TypeError(
+                f"shard's reshard_after_forward must be a bool, not {self.reshard_after_forward!r}."
+            )
         for name in ("replicate", "tensor"):
             if type(size := getattr(self, name)) is not int or size < 1:
                 raise ValueError(f"shard's {name} must be a whole number from 1 up, not {size!r}.")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -10,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from halfstep._protocols import Collectives
 from halfstep._ranks.layout import Layout
+from halfstep._ranks.meetings import group_timeout
 
 
 @dataclasses.dataclass
@@ -45,9 +45,8 @@ class Ranks:
         names = tuple(name for name, size in sizes.items() if size > 1 or name == "shard")
         shape = tuple(sizes[name] for name in names)
         mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
-        set_timeout = getattr(dist.distributed_c10d, "_set_pg_timeout", None)
-        if self.timeout is not None and set_timeout is not None:
-            for group in mesh.get_all_groups():
-                if group is not dist.group.WORLD:
-                    set_timeout(timedelta(seconds=self.timeout), group)
+        set_timeout = getattr(dist.distributed_c10d, "_set_pg_timeout", lambda *_: None)
+        for group in mesh.get_all_groups():
+            if group is not dist.group.WORLD:
+                set_timeout(group_timeout(self.device, self.timeout), group)
         return mesh

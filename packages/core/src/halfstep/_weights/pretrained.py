@@ -11,14 +11,15 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halfstep._checkpoint import export, generators, peft_names, transformers_names, weight_files
+from halfstep._arguments import local_path
+from halfstep._checkpoint import generators
 from halfstep._checkpoint.files import sync_folder
 from halfstep._checkpoint.together import Together
 from halfstep._declared import declared_fp32
@@ -26,6 +27,8 @@ from halfstep._errors import CheckpointError
 from halfstep._protocols import Backend, optional
 from halfstep._shards import is_sharded
 from halfstep._text import printable
+from halfstep._weights import locating, peft_names, transformers_names, writing
+from halfstep._weights.drafts import draft_in, locked
 
 _NOT_STREAMED = (
     *("state_dict", "push_to_hub", "distributed_checkpoint"),
@@ -44,7 +47,7 @@ def save_pretrained(
     **options: Any,
 ) -> Any:
     """The model's own, which also takes a `dtype`. On a sharded model, every rank calls it."""
-    sharded = any(map(is_sharded, model.parameters()))
+    folder, sharded = local_path(save_directory), any(map(is_sharded, model.parameters()))
     own = transformers_names.with_own_classes(model) if sharded else model
     if not (transformers_names.is_transformers_model(model) or peft_names.has_adapters(model)):
         if sharded and "state_dict" not in options:
@@ -52,8 +55,8 @@ def save_pretrained(
                 f"The save_pretrained of {type(model).__name__} would meet shards. Call "
                 "rt.export(model, path) on every rank."
             )
-        return own.save_pretrained(save_directory, *args, **options)
-    dtype = export.parse_dtype(options.pop("dtype", None))
+        return own.save_pretrained(str(folder), *args, **options)
+    dtype = writing.parse_dtype(options.pop("dtype", None))
     if unusual := _what_cannot_stream(own, args, options):
         # PEFT gathers an adapter by itself.
         if dtype or (sharded and "state_dict" not in options and peft_names.base_of(own) is own):
@@ -61,13 +64,12 @@ def save_pretrained(
                 f"save_pretrained cannot take {unusual} together with a dtype or a sharded model. "
                 "Save without it, and go on from that folder."
             )
-        return own.save_pretrained(save_directory, *args, **options)
-    folder = Path(save_directory)
+        return own.save_pretrained(str(folder), *args, **options)
     if sharded or dtype or averages:
         return _stream(backend, averages, own, folder, dtype, sharded, options)
     if not options.get("is_main_process", True):
         return None
-    with _draft(folder, backend.collectives.rank) as draft:
+    with draft_in(folder) as draft:
         _write_own(own, folder, draft, options)
         name_dtype(draft, own, {})
         return _publish(draft, folder)
@@ -107,44 +109,33 @@ def _stream(
     with contextlib.ExitStack() as stack:
         stack.enter_context(generators.preserved())
         stack.enter_context(optional(backend, "during_checkpoint")())
-        weights = ranks.everywhere(failure, export.weights_of, model, averages)
-        every = export.outlines_of(
+        weights = ranks.everywhere(failure, writing.weights_of, model, averages)
+        every = writing.outlines_of(
             model, {k: v for k, v in weights.items() if isinstance(v, Tensor)}, dtype
         )
-        draft = ranks.on_main(failure, lambda: stack.enter_context(_draft(folder, 0)))
+        draft = ranks.on_main(failure, lambda: stack.enter_context(draft_in(folder)))
         original = options.pop("save_original_format", True)
         options |= {"state_dict": _numbers(weights), "save_original_format": False}
         ranks.on_main(failure, _write_own, model, folder, draft, options)
         for path, keys in ranks.on_main(failure, _take_numbers, draft, list(weights)).items():
             chosen = {name: weights[key] for name, key in keys.items()}
-            ranks.everywhere(failure, export.check, chosen)
+            ranks.everywhere(failure, writing.check, chosen)
             is_adapter = path.name.startswith("adapter_model")
             outlines = {name: every[key] for name, key in keys.items()}
-            parts: list[export.Part] = []
+            parts: list[writing.Part] = []
             entries, renamed = outlines, {name: name for name in chosen}
             if original and not is_adapter:
                 reverted = ranks.everywhere(
                     failure, transformers_names.as_in_files, model, outlines
                 )
                 entries, renamed, parts = reverted
-            parts += export.parts_of(renamed, chosen)
+            parts += writing.parts_of(renamed, chosen)
             layout = _split(path, entries, None if is_adapter else limit)
-            export.write(ranks, failure, layout, parts, chosen)
+            writing.write(ranks, failure, layout, parts, chosen)
             if not is_adapter:
                 ranks.on_main(failure, _write_index, path, layout)
         ranks.on_main(failure, name_dtype, draft, model, every)
         ranks.on_main(failure, _publish, draft, folder)
-
-
-@contextlib.contextmanager
-def _draft(folder: Path, rank: int) -> Iterator[Path]:
-    draft = folder / f".halfstep-saving-{rank}"
-    shutil.rmtree(draft, ignore_errors=True)  # left by a save that was killed
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _write_own(model: nn.Module, folder: Path, draft: Path, options: Mapping[str, Any]) -> None:
@@ -163,7 +154,7 @@ def _take_numbers(draft: Path, keys: list[str]) -> dict[Path, dict[str, str]]:
     """Remove the files of numbers. Returns, for each, the key that each of its entries names."""
     found: dict[Path, dict[str, str]] = {}
     for path in sorted(draft.rglob("*.safetensors")):
-        entries = weight_files.read(path)
+        entries = locating.read(path)
         if made := [k for k, v in entries.items() if (v.dtype, v.shape) != (torch.int64, (1,))]:
             raise ValueError(f"The model's save_pretrained computes {made[0]}. Use rt.export.")
         found[path] = {name: keys[int(stored.read())] for name, stored in entries.items()}
@@ -173,7 +164,7 @@ def _take_numbers(draft: Path, keys: list[str]) -> dict[Path, dict[str, str]]:
     return found
 
 
-def _split(path: Path, entries: Mapping[str, Tensor], limit: int | None) -> export.Layout:
+def _split(path: Path, entries: Mapping[str, Tensor], limit: int | None) -> writing.Layout:
     groups: list[dict[str, Tensor]] = [{}]
     size = 0
     for name, tensor in entries.items():
@@ -190,7 +181,7 @@ def _split(path: Path, entries: Mapping[str, Tensor], limit: int | None) -> expo
     }
 
 
-def _write_index(path: Path, layout: export.Layout) -> None:
+def _write_index(path: Path, layout: writing.Layout) -> None:
     if len(layout) > 1:
         tensors = [tensor for group in layout.values() for tensor in group.values()]
         sizes = {
@@ -232,14 +223,15 @@ def _publish(draft: Path, folder: Path) -> None:
     new = [path for path in draft.rglob("*") if not path.is_dir()]
     new.sort(key=lambda path: path.suffix != ".safetensors")  # before the index that names them
     targets = [folder / path.relative_to(draft) for path in new]
-    for path, target in zip(new, targets, strict=True):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.replace(target)
-    for family in set(filter(None, map(weight_files.family, targets))):
-        for path in family.parent.iterdir():
-            if weight_files.family(path) == family and path not in targets:
-                path.unlink(missing_ok=True)
-        sync_folder(family.parent)
+    with locked(folder):
+        for path, target in zip(new, targets, strict=True):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target)
+        for family in set(filter(None, map(locating.family, targets))):
+            for path in family.parent.iterdir():
+                if locating.family(path) == family and path not in targets:
+                    path.unlink(missing_ok=True)
+            sync_folder(family.parent)
 
 
 def _parse_size(value: object) -> int:

@@ -1,17 +1,21 @@
 """Fills a model in place from files of weights. Each rank reads the boxes that it holds."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from halfstep._checkpoint import boxes, peft_names, transformers_names, weight_files
+from halfstep._checkpoint import boxes
 from halfstep._checkpoint.archive import unstorable
-from halfstep._checkpoint.export import outline
-from halfstep._checkpoint.models import some
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._shards import Box, own_slices, plain_part
+from halfstep._text import some
+from halfstep._weights import locating, peft_names, transformers_names
+from halfstep._weights.drafts import locked
+from halfstep._weights.saved import Saved
+from halfstep._weights.writing import outline
 
 _MISSING, _MISSHAPEN = "Missing from the file", "Shapes differ"
 
@@ -19,7 +23,7 @@ _MISSING, _MISSHAPEN = "Missing from the file", "Shapes differ"
 class Filling:
     """Making one raises ValueError if the file does not fit, and changes nothing."""
 
-    def __init__(self, model: nn.Module, path: Path, strict: bool) -> None:
+    def __init__(self, model: nn.Module, source: Path | Saved, strict: bool) -> None:
         state = model.state_dict(keep_vars=True).items()
         self._live = {k: v for k, v in state if not k.endswith("_extra_state")}
         self._problems: dict[str, list[str]] = defaultdict(list)
@@ -30,7 +34,18 @@ class Filling:
         self.unfilled: list[str] = []
         """The keys that the file should have had, and that keep their values."""
         self.unused: list[str] = []
-        self._match(*self._find(weight_files.locate(path)))
+        if isinstance(source, Saved):
+            self._match(
+                {key: key for key in self._live if key not in source.left_out}, source.tensors
+            )
+        else:
+            with (
+                locked(source if source.is_dir() else source.parent)
+                if source.exists()
+                else nullcontext()
+            ):
+                found = locating.read(path := locating.locate(source))
+            self._match(*self._find(path, found))
         if not strict:
             self._problems[_MISSING] = self._problems[_MISSHAPEN] = []
         self._raise_problems()
@@ -56,9 +71,11 @@ class Filling:
             if not hasattr(tensor, "__tensor_flatten__") and (problem := unstorable(tensor)):
                 raise ValueError(f"{key} cannot be filled: {problem}.")
 
-    def _find(self, path: Path) -> tuple[dict[str, str], dict[str, Stored]]:
+    def _find(
+        self, path: Path, found: dict[str, Stored]
+    ) -> tuple[dict[str, str], dict[str, Stored]]:
         """The name of each key that this kind of file holds, and its tensors by those names."""
-        found, live = weight_files.read(path), self._live
+        live = self._live
         outlines = {key: outline(tensor) for key, tensor in live.items()}
         in_base = peft_names.base_names(self._model, live)
         in_adapter = peft_names.adapter_names(self._model, outlines)

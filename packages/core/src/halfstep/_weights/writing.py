@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from halfstep._checkpoint import boxes
 from halfstep._checkpoint.archive import unstorable
 from halfstep._checkpoint.files import sync_folder
-from halfstep._checkpoint.tensor_files import WEIGHT_CODES, bytes_of, dense_on_cpu, lay_out
+from halfstep._checkpoint.tensor_files import WEIGHT_CODES, Stored, bytes_of, dense_on_cpu, lay_out
 from halfstep._checkpoint.together import Together
 from halfstep._checkpoint.values import refusal
 from halfstep._declared import declared_fp32
@@ -21,6 +21,7 @@ from halfstep._precision import parse_precision
 from halfstep._protocols import Collectives
 from halfstep._ranks.faults import PeerError
 from halfstep._shards import grid_of, is_sharded, own_slices, plain_part
+from halfstep._weights.drafts import draft_in
 
 Layout = Mapping[Path, Mapping[str, Tensor]]
 """Files, and the outline of each of their entries."""
@@ -147,13 +148,30 @@ def write_file(
     ranks.everywhere(failure, check, weights)
     outlines = outlines_of(model, weights, dtype)
     parts = parts_of({key: key for key in weights}, weights)
-    draft = ranks.on_main(failure, _start_draft, path)
-    try:
+    with contextlib.ExitStack() as stack:
+        draft = ranks.on_main(failure, lambda: stack.enter_context(_replacing(path)))
         write(ranks, failure, {draft: outlines}, parts, weights)
         ranks.on_main(failure, _publish, draft, path)
-    finally:
-        if ranks.rank == 0:
-            draft.unlink(missing_ok=True)
+
+
+def write_stored(tensors: Mapping[str, Stored], path: Path) -> None:
+    """From other files, a block at a time."""
+    outlines = {k: torch.empty(t.shape, dtype=t.dtype, device="meta") for k, t in tensors.items()}
+    with _replacing(path) as draft:
+        writer = _Writer({draft: outlines})
+        for name, stored in tensors.items():
+            for box in stored.blocks(boxes.whole(stored.shape)):
+                writer.append(name, stored.read(box))
+        writer.finish()
+        _publish(draft, path)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    if path.is_dir():
+        raise ValueError("That is a folder. Name a file, such as model.safetensors.")
+    with draft_in(path.parent) as folder:
+        yield folder / path.name
 
 
 def _stream(
@@ -216,15 +234,6 @@ def _blocks(tensor: Tensor, ranks: Collectives) -> Iterator[Tensor]:
                 if ranks.rank == 0:
                     block[boxes.within(common, box)] = piece
         yield block
-
-
-def _start_draft(path: Path) -> Path:
-    if path.is_dir():
-        raise ValueError("That is a folder. Name a file, such as model.safetensors.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.halfstep-draft")
-    draft.unlink(missing_ok=True)  # left by an export that was killed
-    return draft
 
 
 def _publish(draft: Path, path: Path) -> None:

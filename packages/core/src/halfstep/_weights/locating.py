@@ -4,9 +4,8 @@ import re
 from pathlib import Path, PurePath
 
 from halfstep._checkpoint import files
-from halfstep._checkpoint.tensor_files import WEIGHT_CODES, Stored, TensorFile
+from halfstep._checkpoint.tensor_files import Stored, TensorFile
 
-_DTYPES = {code: dtype for dtype, code in WEIGHT_CODES.items()}
 _USUAL = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 _FILE = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?\.safetensors(?:\.index(\..+)?\.json)?")
 
@@ -32,7 +31,7 @@ def locate(path: Path) -> Path:
     if not choices:
         raise ValueError(
             "The folder has no safetensors file. Convert .bin files by loading the model and "
-            "calling save_pretrained. For a checkpoint of rt.save, call rt.load."
+            "calling save_pretrained."
         )
     if len(choices) > 1:
         raise ValueError(f"Name one of the folder's files: {', '.join(c.name for c in choices)}.")
@@ -44,7 +43,9 @@ def read(path: Path) -> dict[str, Stored]:
     if path.suffix != ".json":
         file = _open(path)
         return {name: _stored(file, name) for name in file.entries}
-    index = files.parse_object(files.read_limited(path.resolve(), files.MAX_HEADER_BYTES), path)
+    index = files.parse_object(
+        files.OpenFile(path.resolve()).read_all(files.MAX_HEADER_BYTES), path
+    )
     places = index.get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(v, str) for v in places.values()):
         raise files.damaged(path, "it has no weight_map from tensors' names to files")
@@ -59,14 +60,9 @@ def read(path: Path) -> dict[str, Stored]:
 def _open(path: Path) -> TensorFile:
     if path.suffix in (".bin", ".pt", ".pth", ".ckpt"):
         raise ValueError(f"{path.name} is a pickle. Convert it to a safetensors file.")
-    return TensorFile(path.resolve())  # the Hub's cache is made of links
+    return TensorFile(files.OpenFile(path.resolve()))  # the Hub's cache is made of links
 
 
 def _stored(file: TensorFile, name: str) -> Stored:
-    file.size(name)  # which raises if it is not there
-    match file.entries[name]:
-        case {"dtype": str(code), "shape": list(shape)} if all(type(n) is int for n in shape):
-            if code not in _DTYPES:
-                raise ValueError(f"{name} has the dtype {code}, which halfstep cannot read.")
-            return Stored([file], name, _DTYPES[code], shape, on_device=False)
-    raise files.damaged(file.path, f"the tensor {name!r} lacks a dtype or a shape")
+    entry = file.entry(name)
+    return Stored([file], name, entry.dtype, entry.shape, on_device=False)

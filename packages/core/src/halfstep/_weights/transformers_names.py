@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep._checkpoint import export
-from halfstep._checkpoint.models import some
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._shards import Box
+from halfstep._text import some
+from halfstep._weights import writing
 
 _Sources = dict[str, list[tuple[str, Stored]]]
 """The names and tensors that match each pattern of a conversion."""
@@ -99,7 +99,7 @@ def may_pass_over(model: Any, key: str) -> bool:
 
 def as_in_files(
     model: Any, outlines: Mapping[str, Tensor]
-) -> tuple[dict[str, Tensor], dict[str, str], list[export.Part]]:
+) -> tuple[dict[str, Tensor], dict[str, str], list[writing.Part]]:
     """Undo the conversions, as `save_pretrained` does.
 
     Returns the outlines of all entries, the key of each entry that is at most renamed, and the
@@ -113,7 +113,7 @@ def as_in_files(
     layers: dict[Any, dict[str, Tensor]] = defaultdict(dict)
     for key in keys.values():
         layers[_LAYER.findall(key)[0]][key] = outlines[key]
-    parts = [export.Part([*layer], [*revert(dict(layer))], revert) for layer in layers.values()]
+    parts = [writing.Part([*layer], [*revert(dict(layer))], revert) for layer in layers.values()]
     if sorted(entries) != sorted([*renamed, *(name for part in parts for name in part.names)]):
         raise ValueError(
             "This model's original format mixes tensors of several layers, so it cannot be "
