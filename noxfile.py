@@ -39,6 +39,9 @@ PARTNERS = ["torchao==0.18.0", TRANSFORMERS, "schedulefree==1.4.1", "lomo-optim=
 PARTNERS += ["peft==0.22.0", "scikit-learn", "datasets==5.2.0", "accelerate==1.16.0", "tensorboard"]
 PARTNERS += ["triton==3.7.1;sys_platform=='linux'"]  # to interpret and compile the GPU's kernels
 PARTNERS += ["lightning==2.6.6", "pytorch-lightning==2.6.6", "lightning-fabric==2.6.6"]
+PARTNERS += ["trl==1.21.0", "diffusers==0.44.0", "bitsandbytes==0.51.0;sys_platform=='linux'"]
+BARE = ["timm==1.0.32"]
+"""For its optimizers. Its dependency torchvision has no build for this torch."""
 RELEASE = ["build", "twine", "griffe==2.4.1"]
 PLOTS = ["matplotlib"]
 # Each pytest worker takes one core.
@@ -61,7 +64,7 @@ def environment(session, name, *requirements, torch=None, python=sys.executable)
         session.run(*pip, *dict.fromkeys([*torch, *missing]))
         record.write_text(" ".join([*installed, *missing]))
     editable = [word for package in PACKAGES for word in ("--editable", package)]
-    session.run(*pip, "--no-deps", "--no-build-isolation", *editable, log=False)
+    session.run(*pip, "--no-deps", "--no-build-isolation", *editable, *BARE, log=False)
     return python
 
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import test_adapters
 import test_average
 import test_declared_fp32
 import test_dropped_models
@@ -62,3 +63,9 @@ def an_empty_model_gets_rank_0s_writes():
         model.bias = nn.Parameter(torch.arange(4.0) + rt.rank)
     model, _ = rt.prepare(model, sgd(model))
     assert model(torch.ones(4)).tolist() == [0, 1, 2, 3]
+
+
+@SCENARIOS.add()
+def a_pipeline_holds_a_sharded_model():
+    with shared_folder() as folder:
+        test_adapters.a_pipeline_samples_and_saves_a_prepared_model(folder, shard=True)

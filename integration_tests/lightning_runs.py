@@ -270,7 +270,7 @@ def fabric_equals_its_own_fp32(precision, atol):
     assert_same_weights(fabric_run({**FP16, "precision": precision}), fabric_run(None), atol)
 
 
-@SCENARIOS.add(["fp16", 2], ["bf16_weights", 1])
+@SCENARIOS.add(["fp16", 2], ["bf16_weights", 2])
 def fabric_resumes(name, parts):
     run = functools.partial(fabric_run, RESUMED[name], parts=parts)
     with shared_folder() as folder:

@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import json
+import math
 import re
 import runpy
 import sys
@@ -97,3 +99,38 @@ def test_sharded_llm_learns_resumes_and_reloads(lora, tmp_path):
         plain = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     with torch.no_grad(), halfstep.get_backend("cpu-bf16").autocast():
         assert torch.equal(plain(torch.arange(100, 116)[None]).logits.float(), logits)
+
+
+@pytest.fixture
+def chats(tmp_path):
+    row = {"answer": "The tide gauge reads low.", "worse": "I have no idea."}
+    lines = (json.dumps({"prompt": f"What does ledger {n} say?", **row}) for n in range(4))
+    (path := tmp_path / "chats.jsonl").write_text("\n".join(lines))
+    return str(path)
+
+
+@pytest.mark.slow
+def test_chat_learns_resumes_and_logs(run, chats):
+    (first,) = numbers("update 1: loss #", run("chat.py", chats))
+    losses = numbers("loss #", run("chat.py", chats, "--epochs", "3"))
+    assert len(losses) == 2
+    assert losses[-1] < first / 2
+    assert list(Path("runs/chat/logs").iterdir())
+    assert Path("runs/chat/model/model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_trl_trains_on_answers_and_then_on_preferences(run, chats):
+    losses = numbers("'loss': '#", run("trl_qlora.py", chats))
+    assert losses[0] > losses[1]
+    assert losses[2] == pytest.approx(math.log(2), abs=1e-3)
+    assert losses[3] < losses[2]
+    assert Path("runs/trl/adapter/adapter_model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_diffusion_learns_and_saves_a_pipeline_of_its_average(run):
+    from diffusers import DDPMPipeline
+
+    assert numbers("loss #", run("diffusion.py", "--epochs", "2"))[-1] < 0.4
+    assert DDPMPipeline.from_pretrained("runs/diffusion/pipeline").unet.config.sample_size == 8

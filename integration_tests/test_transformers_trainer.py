@@ -220,7 +220,7 @@ class Lazy(EagerBackend):
         ({"max_grad_norm": None}, {}, "max_grad_norm=None.*max_grad_norm=0.5"),
         ({"ddp": {"bucket_cap_mb": 5}}, {"ddp_bucket_cap_mb": 9}, "one place"),
         ({"compile": False}, {"torch_compile": True}, "one place"),
-        ({"shard": True}, {}, "shard=.*halfstep.Runtime"),
+        ({"shard": {"tensor": 2}}, {}, "tensor.*halfstep.Runtime"),
         ({"backend": OnMeta()}, {}, "batches on cpu.*runs on meta"),
         ({"backend": Lazy()}, {}, "lazy.*halfstep.Runtime"),
     ],

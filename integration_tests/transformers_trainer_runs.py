@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from scenario_runs import Scenarios, shared_folder
 from small_transformers import VOCABULARY, llama, tokens, with_lora
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import halfstep
+from halfstep._shards import is_sharded
 from halfstep.integrations.transformers import Trainer
 
 SCENARIOS = Scenarios()
@@ -67,7 +69,11 @@ def logged(trainer, key):
 
 
 def assert_same_weights(one, other, atol=0.0):
-    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=atol)
+    def whole(model):
+        state = model.state_dict().items()
+        return {key: t.full_tensor() if hasattr(t, "full_tensor") else t for key, t in state}
+
+    torch.testing.assert_close(whole(one), whole(other), rtol=0, atol=atol)
 
 
 def assert_same_run(ours, stock):
@@ -167,17 +173,21 @@ RESUMED = {
     "bf16_weights": {"weights": "bf16", "keep_fp32": "*.norm"},
     "made_in_bf16": {},
     "lora": {"weights": "bf16"},
+    "adafactor": {"weights": "bf16"},
+    "sharded": {"shard": True, "weights": "bf16"},
+    "sharded_lora": {"shard": True},
 }
 
 
 @SCENARIOS.add(*([name] for name in RESUMED))
 def a_resumed_run_equals_an_unbroken_one(name):
     def build():
-        if name == "lora":
+        if "lora" in name:
             return lora()
         return llama(attention_dropout=0.1).to(torch.bfloat16 if "made" in name else torch.float32)
 
-    settings = {"optim": "adamw_torch_fused", "learning_rate": 1e-2, "num_train_epochs": 3}
+    optim = "adafactor" if name == "adafactor" else "adamw_torch_fused"
+    settings = {"optim": optim, "learning_rate": 1e-2, "num_train_epochs": 3}
     with shared_folder() as folder:
         saving = {"output_dir": folder, "save_strategy": "steps", "save_steps": 3}
         whole = trained(build(), RESUMED[name], **saving, **settings)
@@ -206,3 +216,43 @@ def lasting_nans_name_their_layer():
     weight.data[0, 0] = math.nan
     with pytest.raises(halfstep.DivergenceError, match=r"layers\.1\.mlp\.up_proj"):
         trainer.train()
+
+
+@SCENARIOS.add([llama], [classifier], [lora])
+def sharded_it_trains_evaluates_and_saves_as_the_stock_trainer(build):
+    def note(*_):
+        whole.append(sum(p.numel() for p in ours.model.parameters() if not is_sharded(p)))
+
+    with shared_folder() as folder:
+        best = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+        stock = trained(build(), output_dir=f"{folder}/stock", **best)
+        ours, whole = (
+            make(build(), {**FP32, "shard": True}, output_dir=f"{folder}/ours", **best),
+            [],
+        )
+        for layer in ours.model.modules():
+            layer.register_forward_hook(note)
+        ours.train()
+        assert_same_run(ours, stock)
+        assert logged(ours, "eval_loss") == pytest.approx(logged(stock, "eval_loss"), abs=1e-5)
+        size = sum(p.numel() for p in ours.model.parameters())
+        assert max(whole) < size or ours.args.world_size == 1 or build is classifier
+        for trainer in ours, stock:
+            trainer.save_model()
+            trainer.accelerator.wait_for_everyone()
+        saved = [
+            load_file(next(Path(t.args.output_dir).glob("*.safetensors"))) for t in (ours, stock)
+        ]
+        torch.testing.assert_close(*saved, rtol=0, atol=2e-6)
+
+
+@SCENARIOS.add([False, True], [True, False])
+def a_run_resumes_with_sharding_turned_on_or_off(before, after):
+    settings = {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-3}
+    with shared_folder() as folder:
+        saving = {"output_dir": folder, "save_strategy": "steps", "save_steps": 2}
+        whole = trained(llama(), {**FP32, "shard": before}, **saving, **settings)
+        whole.accelerator.wait_for_everyone()
+        resumed = make(llama(), {**FP32, "shard": after}, **settings)
+        resumed.train(resume_from_checkpoint=str(Path(folder, "checkpoint-2")))
+    assert_same_weights(resumed.model, whole.model, atol=2e-6)

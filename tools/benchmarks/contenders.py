@@ -16,6 +16,7 @@ import halfstep
 from halfstep._precision import AUTOCAST_DTYPES
 from halfstep.testing._workload import has_fused_optimizers
 from tools.benchmarks.real_models import HEADLINE, HELD_OUT
+from tools.benchmarks.sft_loop import with_sft
 
 Step = Callable[[], Tensor]
 """Returns its loss."""
@@ -126,6 +127,8 @@ LOOPS: dict[str, Callable[..., Step]] = {
     "by hand": by_hand,
     "Accelerate": with_accelerate,
     "Fabric": with_fabric,
+    "SFTTrainer": functools.partial(with_sft, stock=True),
+    "halfstep's SFTTrainer": with_sft,
     "halfstep": with_halfstep,
 }
 CONTENDERS: dict[str, Callable[..., Step]] = {

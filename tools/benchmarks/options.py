@@ -1,4 +1,4 @@
-"""The options for speed and memory on the CPU, over the hand-written loop."""
+"""The options for speed and memory on the CPU, over a hand-written loop or TRL's own Trainer."""
 
 import argparse
 import contextlib
@@ -6,24 +6,29 @@ import functools
 
 from halfstep._bench.timing import interleave
 from halfstep._text import table
-from tools.benchmarks.contenders import by_hand, in_a_process, with_halfstep
+from tools.benchmarks.contenders import LOOPS, in_a_process
 from tools.benchmarks.race_models import build
 
 BF16 = {"weights": "bf16"}
 FUSED = BF16 | {"fuse_loss": True}
+BLOCKS = {"compile": "blocks"}
+PLAIN, TRL = ("by hand", "halfstep"), ("SFTTrainer", "halfstep's SFTTrainer")
 RUNS = {
     "smollm2": (
+        "smollm2",
         (4, 512),
-        [BF16, FUSED, FUSED | {"compile": "blocks"}, FUSED | {"recompute": True}],
+        PLAIN,
+        [BF16, FUSED, FUSED | BLOCKS, FUSED | {"recompute": True}],
     ),
-    "resnet": ((16, 224), [{}, {"channels_last": True}]),
+    "resnet": ("resnet", (16, 224), PLAIN, [{}, {"channels_last": True}]),
+    "sft": ("smollm2", (4, 512), TRL, [{}, BF16, BF16 | BLOCKS]),
 }
 
 
-def compare(model: str, rounds: int, extra: dict[str, bool]) -> None:
-    batch, settings = RUNS[model]
-    loops = {"by hand": by_hand}
-    loops |= {str(each): functools.partial(with_halfstep, **each, **extra) for each in settings}
+def compare(run: str, rounds: int, extra: dict[str, bool]) -> None:
+    model, batch, (baseline, ours), settings = RUNS[run]
+    loops = {baseline: LOOPS[baseline]}
+    loops |= {str(each): functools.partial(LOOPS[ours], **each, **extra) for each in settings}
     peaks: dict[str, int] = {}
     with contextlib.ExitStack() as stack:
         steps = {}
@@ -37,11 +42,11 @@ def compare(model: str, rounds: int, extra: dict[str, bool]) -> None:
             f"{ratio.seconds:.2f} s",
             ratio,
             f"{peaks[name] / 2**20:,.0f} MiB",
-            f"{peaks[name] / peaks['by hand']:.2f}",
+            f"{peaks[name] / peaks[baseline]:.2f}",
         )
         for name, ratio in ratios.items()
     ]
-    header = f"{model}, {batch[0]} x {batch[1]}", "step", "over by hand", "peak", "over by hand"
+    header = f"{model}, {batch[0]} x {batch[1]}", "step", "ratio", "peak", "ratio"
     print(table([header, *rows]), flush=True)
 
 

@@ -21,9 +21,10 @@ from tools.evidence.plan import SIZES
 Messages = Iterator[dict[str, Any]]
 _LIBRARIES = ("torch", "triton", "torchao", "transformer_engine", "torch-xla", "torch-neuronx")
 _LIBRARIES += ("accelerate", "lightning-fabric", "pytorch-lightning", "lightning", "pytest")
-_LIBRARIES += ("transformers",)
+_LIBRARIES += ("transformers", "trl")
 _RUNTIMES_OWN = {"weights", "compile", "fuse_loss", "channels_last", "graphs"}
 _PEERS = {"Accelerate": "accelerate", "Fabric": "lightning_fabric"}
+_PEERS |= dict.fromkeys(("SFTTrainer", "halfstep's SFTTrainer"), "trl")
 
 
 def machine(backend: str) -> Messages:

@@ -107,11 +107,19 @@ RACES = {
     ),
 }
 
+STOCK_SFT = Contender("SFTTrainer", "SFTTrainer")
+OUR_SFT = Contender(
+    f"halfstep, {BEST}", "halfstep's SFTTrainer", options={"weights": "bf16", **_BLOCKS}
+)
+
 CHECKS = ("conformance", "tests")
 CHECK_SECONDS = 240
 # In order of importance, since the time may run out.
 COMPARISONS = {
     **RACES,
+    "sft": Comparison(
+        "TRL's SFTTrainer", 200, [STOCK_SFT, OUR_SFT], model="smollm2", batch=(8, 512)
+    ),
     "eager": Comparison("bf16 and fp8, eager", 110, [BY_HAND, HALFSTEP, BF16_WEIGHTS, FP8]),
     "compiled": Comparison("bf16 and fp8, compiled", 190, [BY_HAND, HALFSTEP, FP8], compiled=True),
     "memory": Comparison("A small batch", 60, [BY_HAND, HALFSTEP, BF16_WEIGHTS], small_batch=True),
@@ -146,6 +154,10 @@ TARGETS = [
     for (name, quantity), limit in zip(
         itertools.product(("bf16 weights", BEST), ("time", "peak memory")), limits, strict=True
     )
+]
+TARGETS += [
+    Target("SFTTrainer, over the stock one", "sft", OUR_SFT.name, STOCK_SFT.name, quantity, limit)
+    for quantity, limit in (("time", 1.00), ("peak memory", 0.60))
 ]
 TARGETS += [
     Target(

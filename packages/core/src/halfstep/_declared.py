@@ -5,12 +5,16 @@ import re
 import torch
 from torch import Tensor, nn
 
+_STRICT = "_keep_in_fp32_modules_strict"
+
 
 def declared_fp32(root: nn.Module, narrow: torch.dtype) -> set[Tensor]:
-    """Those that `from_pretrained(dtype=narrow)` of transformers would leave in fp32."""
+    """Those that `from_pretrained(dtype=narrow)` of transformers or diffusers leaves in fp32."""
     found: set[Tensor] = set()
-    lists = ["_keep_in_fp32_modules_strict"] + ["_keep_in_fp32_modules"] * (narrow is torch.float16)
     for module in root.modules() if narrow.itemsize < 4 else ():
+        # diffusers has one list for both dtypes.
+        has_two = narrow is not torch.float16 and hasattr(type(module), _STRICT)
+        lists = [_STRICT] if has_two else [_STRICT, "_keep_in_fp32_modules"]
         # Not by getattr, which a wrapper passes on to the model inside it.
         own = (vars(module).get(name, getattr(type(module), name, None)) for name in lists)
         if globs := [glob.replace("*", ".*") for each in own for glob in each or ()]:

@@ -31,6 +31,12 @@ def is_sharded(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def own_class(module: object) -> type:
+    """The class that it had before FSDP2 gave it another."""
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return next(each for each in type(module).__mro__ if not issubclass(each, fsdp))
+
+
 def local_part(tensor: Any) -> Tensor:
     """This rank's shard of a DTensor, or any other tensor, once its values have arrived."""
     if type(tensor) in (Tensor, nn.Parameter):  # Each update asks this of every parameter.

@@ -29,7 +29,9 @@ _COLLECTIVES = "c10d", "_c10d_functional"
 _EXACT = {"clone", "_to_copy", "_unsafe_view", "_local_scalar_dense", "set_", "zero_", "fill_"}
 
 
-def step(optimizer: Optimizer, rounding: Rounding, *closure: Callable[[], Any]) -> Any:
+def step(
+    optimizer: Optimizer, rounding: Rounding, /, *closure: Callable[[], Any], **keywords: Any
+) -> Any:
     arithmetic, modes = _InFp32(rounding), ExitStack()
 
     def enter() -> ExitStack:
@@ -55,7 +57,7 @@ def step(optimizer: Optimizer, rounding: Rounding, *closure: Callable[[], Any]) 
         for group in listing:
             group["foreach"] = False
         with enter():
-            result = optimizer.step(*[evaluate for _ in closure])
+            result = optimizer.step(*[evaluate for _ in closure], **keywords)
     finally:
         for group in listing:
             group["foreach"] = True

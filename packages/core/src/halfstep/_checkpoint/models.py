@@ -112,4 +112,19 @@ def _load(model: nn.Module, state: dict[str, Any], template: Any) -> None:
     # A state dict carries each layer's version, without which old conversions would run.
     versioned = copy.copy(template)
     versioned.update(state)
-    model.load_state_dict(versioned)
+    misfits = model.load_state_dict(versioned, strict=False)
+    if missing := getattr(misfits, "missing_keys", ()):
+        raise ValueError(f"{type(model).__name__} lacks {some(missing)}.")
+    # A quantized layer saves its scales, and does not take them back.
+    if passed_over := [key for key in getattr(misfits, "unexpected_keys", ()) if key in state]:
+        live = model.state_dict()
+        if other := [key for key in passed_over if not _is_same(live.get(key), state[key])]:
+            raise ValueError(
+                f"{type(model).__name__} cannot load {some(other, 5)}, and has other values there. "
+                "Build and quantize the same base as the saved run did."
+            )
+
+
+def _is_same(live: Any, saved: Any) -> bool:
+    both = isinstance(live, Tensor) and isinstance(saved, Tensor)
+    return both and torch.equal(live.cpu(), saved.cpu())

@@ -90,6 +90,8 @@ class _Fusion:
         fusing, self._fusing, self._given = self._fusing, False, None
         if not fusing or outputs is None:  # which it is after an error
             return None
+        if not self._has_fused and hasattr(outputs, "to_tuple") and "logits" not in outputs:
+            return None  # It has done without them by itself, as under TRL.
         if not self._has_fused:
             self._refuse("its loss is not the cross-entropy of a linear head")
         outputs = map_leaves(lambda leaf: None if isinstance(leaf, Logits) else leaf, outputs)

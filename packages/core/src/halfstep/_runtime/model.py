@@ -17,7 +17,7 @@ from halfstep._runtime.keep_fp32 import widen
 from halfstep._runtime.peers import Peers
 from halfstep._runtime.weights import explain_mixed_dtypes
 from halfstep._runtime.wiring import Wiring
-from halfstep._shards import is_sharded
+from halfstep._shards import is_sharded, own_class
 from halfstep._tree import map_tensors, tensors_in
 from halfstep.backends._repair import follow
 from halfstep.backends._shard_options import SHARDING
@@ -150,6 +150,16 @@ class PreparedModel(nn.Module):
         forward = functools.partial(link.forward)
         own = getattr(link.module, "forward", link.forward)  # a scripted module may have none
         vars(self)["forward"] = functools.update_wrapper(forward, own, updated=())
+        vars(self)["__module__"] = self.__class__.__module__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A pipeline saves and names its parts by their classes."""
+        module = getattr(vars(self).get("_halfstep"), "module", None)
+        return own_class(module) if hasattr(type(module), "save_pretrained") else PreparedModel
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (PreparedModel,), self.__getstate__()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Like a prepared optimizer's, it leaves an open window alone."""

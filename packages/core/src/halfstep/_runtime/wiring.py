@@ -127,7 +127,10 @@ class Wiring:
 
     def foretell(self, module: nn.Module, trains: bool) -> None:
         """Whether it trains what needs gradients, for a Trainer that shows its optimizer late."""
-        self._foretold[module] = trains or self._foretold.get(module, False)
+        before = self._foretold.get(module, False)
+        self._foretold[module] = trains or before
+        if trains and not before and module in self._models:
+            self.join()
 
     def drop_copies(self) -> None:
         for wired in self._models.values():

@@ -65,6 +65,7 @@ class Engine:
         self.statistics = Statistics()
         self.watch = Watch(backend)
         self.averages: list[Means] = []
+        self._unclaimed: list[Tensor] = []
         self.updater = Updater(backend, self.numbers, settings.bf16_weights)
         self._overwrites_gradients = optional(backend, "overwrites_gradients")
         self._during_backward = optional(backend, "during_backward")
@@ -365,7 +366,9 @@ class Engine:
         # Where launches cost nothing, or whole gradients are dear, memory counts for more.
         launches_count = self.numbers.asynchronous and not self.backend.lazy
         at_once = rounds and launches_count and not (overlaps or shards)
-        late = {p: None for w in windows for p in w.parameters() if at_once and is_dense_bf16(p)}
+        adding: dict[Tensor, Any] = {p: p for p in self._unclaimed}
+        adding |= {p: w.hidden.get(p, p) for w in windows for p in w.parameters()} if rounds else {}
+        late = {p: None for p in adding if at_once and is_dense_bf16(p)}
         if counts is not True:
             slots = {s: None for window in windows for s in window.slots() if s not in late}
             stack.enter_context(backward.dropping_gradients(counts, slots))
@@ -375,8 +378,7 @@ class Engine:
                 counts = self.numbers.tensor(counts) > 0
                 stack.enter_context(backward.dropping_afterwards(counts, late, rounding))
         elif rounds:
-            slots = {w.hidden.get(p, p): None for w in windows for p in w.parameters()}
-            stack.enter_context(self._rounding("backward").adding_during(slots))
+            stack.enter_context(self._rounding("backward").adding_during(adding.values()))
             # Replicas of a shard must round alike, so this noise is the same on all ranks.
             shared = Rounding(self.updater.kernels, "shards", self.backwards)
             stack.enter_context(shared.adding_after(shards if self._always_reducing else ()))
@@ -497,6 +499,13 @@ class Engine:
         self.catch_up()
         self.windows.append(Window(optimizer, StepResult(self.scaler.get_scale())))
         return self.windows[-1]
+
+    def expect(self, parameters: list[Tensor]) -> None:
+        """Their gradients are to add up rightly, though their optimizer may not be known yet."""
+        self._unclaimed = parameters
+
+    def clip_to(self, limit: float | None) -> None:
+        self.settings = dataclasses.replace(self.settings, max_grad_norm=limit)
 
     def remove_window(self, window: Window) -> None:
         self.catch_up()

@@ -1,7 +1,8 @@
 """Runs an optimizer by the quickest route that is right, where it can so that the device skips."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,7 @@ class Updater:
         self._backend, self._numbers = backend, numbers
         self._fuses = optional(backend, "fused_optimizers") and not backend.lazy
         self._bf16_weights = bf16_weights
+        self._keywords: Mapping[str, Any] = {}
         self.at_work = False
         """Whether an optimizer that steps now does so at halfstep's call."""
 
@@ -46,11 +48,22 @@ class Updater:
         """Asked for in a step, where all ranks are: the backend may have them agree."""
         return optional(self._backend, "bf16_kernels")() or Bf16Kernels(lazy=self._backend.lazy)
 
+    @contextmanager
+    def passing(self, keywords: Mapping[str, Any]) -> Iterator[None]:
+        """In this block, the optimizer's own `step` runs, and gets these keywords."""
+        self._keywords = keywords
+        try:
+            yield
+        finally:
+            self._keywords = {}
+
     def route(self, window: Window) -> Route:
         optimizer, in_one_pass = window.optimizer, None
         groups = own = optimizer.param_groups
         if any(group.get("fused") for group in groups):
             fusing.follow_layouts(optimizer)
+        if self._keywords:
+            return Route(window, op_by_op=self._rounds(window))
         # A hook or a wrapper may read the gradients, or change them after the route is chosen.
         stock = bare_step.has_torchs_step(optimizer) and not bare_step.has_pre_hooks(optimizer)
         if self._rounds(window):
@@ -84,7 +97,7 @@ class Updater:
         try:
             if self._rounds(window):
                 return self._op_by_op(window, closure)
-            return window.optimizer.step(closure)
+            return window.optimizer.step(closure, **self._keywords)
         finally:
             self.at_work = False
 
@@ -132,6 +145,8 @@ class Updater:
         try:
             if route.op_by_op:
                 self._op_by_op(route.window, *args)
+            elif self._keywords:
+                optimizer.step(*args, **self._keywords)
             elif route.groups is None:
                 bare_step.step(optimizer, *args)
             else:
@@ -167,7 +182,9 @@ class Updater:
     def _op_by_op(self, window: Window, *closure: Callable[[], Any]) -> Any:
         from halfstep._bf16 import any_optimizer
 
-        return any_optimizer.step(window.optimizer, self._rounding(window, 0), *closure)
+        return any_optimizer.step(
+            window.optimizer, self._rounding(window, 0), *closure, **self._keywords
+        )
 
     def _rounding(self, window: Window, group: int) -> Rounding:
         return Rounding(self.kernels, "update", window.updates, group)

@@ -27,7 +27,7 @@ class Filling:
         state = model.state_dict(keep_vars=True).items()
         self._live = {k: v for k, v in state if not k.endswith("_extra_state")}
         self._problems: dict[str, list[str]] = defaultdict(list)
-        self._require_plain_tensors(model)
+        self._own = {*map(id, model.parameters()), *map(id, model.buffers())}
         self._model = transformers_names.with_own_classes(model)
         self._base = peft_names.base_of(self._model)
         self.sources: dict[Tensor, Stored] = {}
@@ -59,17 +59,6 @@ class Filling:
                 continue
             for box in stored.blocks(own):
                 local[boxes.within(box, own)] = stored.read(box)
-
-    def _require_plain_tensors(self, model: nn.Module) -> None:
-        own = {*map(id, model.parameters()), *map(id, model.buffers())}
-        for key, tensor in self._live.items():
-            if id(tensor) not in own:
-                raise ValueError(
-                    f"The model's state_dict makes {key} anew, so it cannot be filled in place. "
-                    "Use load_state_dict."
-                )
-            if not hasattr(tensor, "__tensor_flatten__") and (problem := unstorable(tensor)):
-                raise ValueError(f"{key} cannot be filled: {problem}.")
 
     def _find(
         self, path: Path, found: dict[str, Stored]
@@ -105,6 +94,18 @@ class Filling:
         for key, name in names.items():
             tied[self._live[key]].append(name)
         keys = {self._live[key]: key for key in reversed(names)}
+        for tensor, key in keys.items():
+            if id(tensor) not in self._own:
+                raise ValueError(
+                    f"The model's state_dict makes {key} anew, as a quantized layer does, so it "
+                    "cannot be filled in place. Use from_pretrained or load_state_dict."
+                )
+            if not hasattr(tensor, "__tensor_flatten__") and (problem := unstorable(tensor)):
+                raise ValueError(f"{key} cannot be filled: {problem}.")
+        # A file has a tied weight under one name, and an adapter may copy it under the other.
+        for own in tied.values():
+            if stored := next((found[name] for name in own if name in found), None):
+                found = dict.fromkeys(own, stored) | found
         for tensor, own in tied.items():
             present = {name: found[name] for name in own if name in found}
             if present and self._fits(tensor, present):
@@ -150,7 +151,7 @@ class Filling:
         if self.sources and (self._problems[_MISSING] or self._problems[_MISSHAPEN]):
             problems.append("To keep the model's own values there, pass strict=False.")
         if problems:
-            raise ValueError(" ".join(problems))
+            raise ValueError(" ".join(problems + transformers_names.advice_on_version(self._base)))
 
 
 def _equal(one: Stored, other: Stored, own: Box) -> bool:

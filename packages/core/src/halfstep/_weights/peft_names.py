@@ -9,11 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from halfstep._errors import warn
-
 _INNER = ("base_layer", "original_module", "token_adapter")
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_LOAD_FIRST = "Load the base with from_pretrained, and wrap it afterwards"
+_INDEPENDENT = (
+    *("LORA", "ADALORA", "LOHA", "LOKR", "IA3", "VERA", "VBLORA", "OFT", "BOFT", "HRA"),
+    *("FOURIERFT", "PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING"),
+)
+"""The methods whose first values owe nothing to the base, unless one of these options is set."""
+_FROM_THE_BASE = ("use_dora", "trainable_token_indices", "prompt_tuning_init_text")
+_RANDOM_STARTS = (True, False, "gaussian", "orthogonal")
 
 
 def has_adapters(model: nn.Module) -> bool:
@@ -51,19 +54,19 @@ def adapter_names(model: Any, outlines: Mapping[str, Tensor]) -> dict[str, str]:
 def check_base_can_change(model: Any) -> None:
     """Some adapters take their first values from the weights that they were wrapped around."""
     for name, config in model.peft_config.items() if has_adapters(model) else ():
-        start = str(getattr(config, "init_lora_weights", ""))
-        if start.lower().startswith(_CHANGE_THE_BASE):
+        method, start = (
+            getattr(config.peft_type, "value", config.peft_type),
+            getattr(config, "init_lora_weights", True),
+        )
+        doubts = [method] * (method not in _INDEPENDENT)
+        doubts += [f"init_lora_weights={start!r}"] * (start not in _RANDOM_STARTS)
+        doubts += [option for option in _FROM_THE_BASE if getattr(config, option, None)]
+        if doubts:
             raise ValueError(
-                f"The adapter {name!r} was made with init_lora_weights={start!r}, which rewrites "
-                f"the base's weights, and this load would undo that. {_LOAD_FIRST}."
+                f"The adapter {name!r} may have been made from the base's present weights "
+                f"({', '.join(doubts)}), and would not fit new ones. Load the base with "
+                "from_pretrained, and wrap it afterwards."
             )
-        for option in "use_dora", "trainable_token_indices":
-            if getattr(config, option, None):
-                warn(
-                    f"The adapter {name!r} has {option}, so it started from the base's weights as "
-                    f"they were before this load. {_LOAD_FIRST}, unless a saved adapter or "
-                    "checkpoint is loaded next."
-                )
 
 
 def scale_differences(model: Any, folder: Path) -> list[str]:

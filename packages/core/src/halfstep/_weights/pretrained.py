@@ -1,4 +1,4 @@
-"""`save_pretrained` on a prepared model of transformers or PEFT.
+"""`save_pretrained` on a prepared model of transformers, PEFT or diffusers.
 
 The model's own method writes a draft. For a sharded model or another dtype, it is given a number in
 place of each tensor, so that it still chooses the files and names, and the values are streamed in.
@@ -11,6 +11,7 @@ import logging
 import os
 import re
 import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -49,14 +50,17 @@ def save_pretrained(
     """The model's own, which also takes a `dtype`. On a sharded model, every rank calls it."""
     folder, sharded = local_path(save_directory), any(map(is_sharded, model.parameters()))
     own = transformers_names.with_own_classes(model) if sharded else model
-    if not (transformers_names.is_transformers_model(model) or peft_names.has_adapters(model)):
-        if sharded and "state_dict" not in options:
+    dtype = writing.parse_dtype(options.pop("dtype", None))
+    is_hugging_faces = transformers_names.is_transformers_model(model) or peft_names.has_adapters(
+        model
+    )
+    if not (is_hugging_faces or _is_diffusers_model(model)):
+        if dtype or (sharded and "state_dict" not in options):
             raise CheckpointError(
-                f"The save_pretrained of {type(model).__name__} would meet shards. Call "
-                "rt.export(model, path) on every rank."
+                f"The save_pretrained of {type(model).__name__} takes neither a dtype nor shards. "
+                "Call rt.export(model, path, dtype) on every rank."
             )
         return own.save_pretrained(str(folder), *args, **options)
-    dtype = writing.parse_dtype(options.pop("dtype", None))
     if unusual := _what_cannot_stream(own, args, options):
         # PEFT gathers an adapter by itself.
         if dtype or (sharded and "state_dict" not in options and peft_names.base_of(own) is own):
@@ -73,6 +77,12 @@ def save_pretrained(
         _write_own(own, folder, draft, options)
         name_dtype(draft, own, {})
         return _publish(draft, folder)
+
+
+def _is_diffusers_model(model: object) -> bool:
+    return isinstance(
+        model, getattr(sys.modules.get("diffusers.models.modeling_utils"), "ModelMixin", ())
+    )
 
 
 def _what_cannot_stream(model: Any, args: tuple[Any, ...], options: Mapping[str, Any]) -> str:
@@ -96,7 +106,7 @@ def _stream(
     options: dict[str, Any],
 ) -> None:
     failure, wanted = f"Cannot save to {folder}", options.pop("is_main_process", True)
-    limit = _parse_size(options.pop("max_shard_size", "50GB"))
+    limit = _parse_size(options.pop("max_shard_size", None) or "50GB")
     if backend.dry_run():
         message = "Nothing is saved to %s: this is a dry run."
         logging.getLogger("halfstep").warning(message, printable(folder))
@@ -114,10 +124,9 @@ def _stream(
             model, {k: v for k, v in weights.items() if isinstance(v, Tensor)}, dtype
         )
         draft = ranks.on_main(failure, lambda: stack.enter_context(draft_in(folder)))
-        original = options.pop("save_original_format", True)
-        options |= {"state_dict": _numbers(weights), "save_original_format": False}
-        ranks.on_main(failure, _write_own, model, folder, draft, options)
-        for path, keys in ranks.on_main(failure, _take_numbers, draft, list(weights)).items():
+        original = options.pop("save_original_format", True) and not _is_diffusers_model(model)
+        files = ranks.on_main(failure, _plan, model, weights, folder, draft, options)
+        for path, keys in files.items():
             chosen = {name: weights[key] for name, key in keys.items()}
             ranks.everywhere(failure, writing.check, chosen)
             is_adapter = path.name.startswith("adapter_model")
@@ -136,6 +145,25 @@ def _stream(
                 ranks.on_main(failure, _write_index, path, layout)
         ranks.on_main(failure, name_dtype, draft, model, every)
         ranks.on_main(failure, _publish, draft, folder)
+
+
+def _plan(
+    model: Any, weights: Mapping[str, Tensor], folder: Path, draft: Path, options: Mapping[str, Any]
+) -> dict[Path, dict[str, str]]:
+    """Write all but the weights. Returns, for each of their files, the key of each entry."""
+    if _is_diffusers_model(model):
+        model.save_config(draft)
+        name = ".".join(
+            filter(None, ["diffusion_pytorch_model", options.get("variant"), "safetensors"])
+        )
+        return {draft / name: {key: key for key in weights}}
+    _write_own(
+        model,
+        folder,
+        draft,
+        {**options, "state_dict": _numbers(weights), "save_original_format": False},
+    )
+    return _take_numbers(draft, list(weights))
 
 
 def _write_own(model: nn.Module, folder: Path, draft: Path, options: Mapping[str, Any]) -> None:
@@ -201,7 +229,7 @@ def name_dtype(folder: Path, model: nn.Module, written: Mapping[str, Tensor]) ->
     """
     floats = {key: p for key, p in model.named_parameters() if p.is_floating_point()}
     dtypes = {p: written.get(key, p).dtype for key, p in floats.items() if p.itemsize > 1}
-    if not dtypes or not (config := folder / "config.json").exists():
+    if not (dtypes and transformers_names.is_transformers_model(model)):
         return
     declared = declared_fp32(model, min(dtypes.values(), key=lambda dtype: dtype.itemsize))
     needed = [dtype for p, dtype in dtypes.items() if p not in declared] or [torch.float32]
@@ -211,6 +239,7 @@ def name_dtype(folder: Path, model: nn.Module, written: Mapping[str, Tensor]) ->
         keys = ("dtype", "torch_dtype") if "model_type" in part else ()
         return part | {key: name for key in keys if part.get(key)}
 
+    config = folder / "config.json"
     _write_json(config, json.loads(config.read_bytes(), object_hook=retyped))
 
 

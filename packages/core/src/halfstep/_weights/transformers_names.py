@@ -1,6 +1,6 @@
 """How transformers' files name and arrange a model's tensors. Its own tables and code decide.
 
-transformers is imported only for its own models. Before version 5 it had no conversions.
+transformers is imported only for its own models. Version 5.3 is the first whose tables serve.
 """
 
 import copy
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep._checkpoint.tensor_files import Stored
-from halfstep._shards import Box
+from halfstep._shards import Box, own_class
 from halfstep._text import some
 from halfstep._weights import writing
 
@@ -31,19 +31,26 @@ def is_transformers_model(model: object) -> bool:
     return module is not None and isinstance(model, module.PreTrainedModel)
 
 
+def advice_on_version(model: object) -> list[str]:
+    found = sys.modules["transformers"].__version__ if is_transformers_model(model) else "5.3"
+    if tuple(map(int, found.split(".")[:2])) >= (5, 3):
+        return []
+    return [
+        f"transformers {found} may rename tensors out of halfstep's sight. Upgrade to 5.3 or later."
+    ]
+
+
 def with_own_classes(model: nn.Module) -> Any:
     """A twin that shares the model's tensors, and has the classes that FSDP2 replaced.
 
     Hugging Face's libraries go by a class's name and module.
     """
-    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
 
     @functools.cache
     def twin(module: nn.Module) -> nn.Module:
-        if not any(isinstance(each, fsdp) for each in module.modules()):
+        if all(own_class(each) is type(each) for each in module.modules()):
             return module
-        kind = next(each for each in type(module).__mro__ if not issubclass(each, fsdp))
-        other: Any = object.__new__(kind)
+        other: Any = object.__new__(own_class(module))
         children = {name: c if c is None else twin(c) for name, c in module._modules.items()}
         vars(other).update(vars(module), _modules=children)
         return other
@@ -82,7 +89,9 @@ def as_in_model(
         else:
             groups[fitted(name)][pattern].append((key, found[key]))
     for name, sources in groups.items():
-        conversion = _Conversion(model, by_pattern[next(iter(sources))], name, sources)
+        conversion = _Conversion(
+            _Unwrapped(model, outlines), by_pattern[next(iter(sources))], name, sources
+        )
         result |= {key: _Converted(conversion, key, t) for key, t in conversion.outlines().items()}
     return result
 
@@ -122,6 +131,16 @@ def as_in_files(
     return entries, renamed, parts
 
 
+class _Unwrapped:
+    """The model as a conversion expects it, without an adapter's names for its parameters."""
+
+    def __init__(self, model: Any, outlines: Mapping[str, Tensor]) -> None:
+        self._model, self.get_parameter = model, outlines.__getitem__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
 class _Conversion:
     """Some tensors of a file that are fused, split or rearranged to give some of the model's."""
 
@@ -140,7 +159,7 @@ class _Conversion:
             names = some((key for each in self._sources.values() for key, _ in each), 3)
             raise ValueError(
                 f"transformers cannot make {self._name} of {names} ({error}). Check that the "
-                "folder is this model's."
+                f"folder is this model's. {' '.join(advice_on_version(self._model._model))}"
             ) from error
 
     def run(self, read: Callable[[Stored], Tensor], rows: slice = slice(None)) -> dict[str, Tensor]:

@@ -72,10 +72,11 @@ def outlines_of(
     model: nn.Module, weights: Mapping[str, Tensor], dtype: torch.dtype | None
 ) -> dict[str, Tensor]:
     """In `dtype`, but for what the model declares to need fp32."""
-    declared = declared_fp32(model, dtype or torch.float32)
-    own = model.state_dict(keep_vars=True)
+    declared, own = declared_fp32(model, dtype or torch.float32), model.state_dict(keep_vars=True)
+    # What a state dict makes anew, such as a quantized layer's scales, is no weight to convert.
+    convertible = {*model.parameters(), *model.buffers()} - declared
     return {
-        key: outline(tensor, torch.float32 if own[key] in declared else dtype)
+        key: outline(tensor, dtype if own[key] in convertible else None)
         for key, tensor in weights.items()
     }
 

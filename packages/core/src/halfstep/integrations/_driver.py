@@ -1,6 +1,5 @@
 """What the plug-ins share: a Runtime whose engine is told everything by another library's loop."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -19,16 +18,9 @@ from halfstep._runtime.runtime import Runtime
 from halfstep._runtime.weights import explain_mixed_dtypes
 from halfstep._step.window import Phase, Window
 from halfstep.backends._reducers import SoloReducer
+from halfstep.integrations import _state_dtypes
 
 OWN_LOOP = "write the loop with halfstep.Runtime"
-
-
-def refuse_sharding(arguments: Mapping[str, Any]) -> None:
-    if arguments.get("shard"):
-        raise ValueError(
-            "shard= cannot go with a Trainer, which saves and loads whole tensors on one rank. "
-            f"Leave it out, or {OWN_LOOP}."
-        )
 
 
 class Driver:
@@ -51,13 +43,21 @@ class Driver:
         """Of the gradients whose optimizer has not been seen yet."""
         self._loaded_updates: list[int] = []
         """The saved counts of those optimizers."""
+        self._loaded_state: dict[int, _state_dtypes.Kept] = {}
+        """By optimizer, until its next step: a Trainer may load that after this."""
 
     # Setting up
 
     def prepare_model(self, module: nn.Module, trains: bool) -> Any:
         """Its dtypes are final at once: a Trainer loads and wraps it before it has an optimizer."""
         self._wiring.foretell(unwrap(module), trains)
-        return self.runtime.prepare(module)
+        model = self.runtime.prepare(module)
+        self._expect_parameters()
+        return model
+
+    def _expect_parameters(self) -> None:
+        if not self._reduces:
+            self._engine.expect([p for m in self.runtime._job.models for p in m.parameters()])
 
     def prepare_optimizer(self, optimizer: Optimizer) -> Any:
         if updates_in_backward(optimizer):
@@ -84,6 +84,7 @@ class Driver:
         job = self.runtime._job
         held = (*job.models, *job.optimizers)
         self.runtime.release(*(each for each in held if not any(each is s for s in staying)))
+        self._expect_parameters()
 
     def has_device(self, device: torch.device) -> bool:
         own = self.runtime.device
@@ -123,21 +124,24 @@ class Driver:
 
     def clip_in_update(self, limit: float | None) -> None:
         """Clip by norm inside the coming updates, where it costs no pass over the gradients."""
-        self._engine.settings = dataclasses.replace(self._engine.settings, max_grad_norm=limit)
+        self._engine.clip_to(limit)
 
-    def step(self, window: Window) -> None:
+    def step(self, window: Window, **keywords: Any) -> None:
+        self._put_state_back(window)
         self._count(window)
-        with self._without_autocast():
+        with self._without_autocast(), self._engine.updater.passing(keywords):
             self._engine.end_micro_batch(window)
             self._engine.close(window)
         window.catch_up()  # the Trainer reads the original optimizer, which must not lag
 
-    def step_with_closure(self, window: Window, closure: Any) -> Any:
+    def step_with_closure(self, window: Window, closure: Any, **keywords: Any) -> Any:
+        self._put_state_back(window)
         loop = self.runtime._loop
         stepper = next(each for each in loop.steppers if each.window is window)
         if not window.take_fingerprint():
             self._engine.discard(window, set_to_none=True)
-        return step_with_closure(loop, stepper, closure)
+        with self._engine.updater.passing(keywords):
+            return step_with_closure(loop, stepper, closure)
 
     def _unscale(self, window: Window) -> None:
         if window.phase is not Phase.UNSCALED:
@@ -174,7 +178,9 @@ class Driver:
         """The counts key the noise with which bf16 weights are rounded."""
         self._engine.catch_up()
         backend = self.runtime.backend.state_dict()
+        kept = {at: _state_dtypes.keep(w.optimizer) for at, w in enumerate(self._engine.windows)}
         return {
+            "state": kept | self._loaded_state,
             "scaler": self.runtime.scaler.state_dict(),
             "backwards": self._engine.backwards,
             "updates": [window.updates for window in self._engine.windows] + self._loaded_updates,
@@ -189,3 +195,14 @@ class Driver:
         for window, updates in zip(self._engine.windows, state["updates"], strict=False):
             window.updates = updates
         self._loaded_updates = list(state["updates"][len(self._engine.windows) :])
+        self._loaded_state = dict(state.get("state", {}))
+
+    def put_states_back(self) -> None:
+        """For a Trainer that has loaded its optimizers by now, and steps them by itself."""
+        for window in self._engine.windows:
+            self._put_state_back(window)
+
+    def _put_state_back(self, window: Window) -> None:
+        if self._loaded_state:
+            kept = self._loaded_state.pop(self._engine.windows.index(window), {})
+            _state_dtypes.put_back(window.optimizer, kept)

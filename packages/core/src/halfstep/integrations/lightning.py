@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -25,8 +26,9 @@ from halfstep._runtime.weights import parse_weights
 from halfstep._shards import is_sharded
 from halfstep._step.window import Window
 from halfstep._tree import map_tensors
-from halfstep.backends._registry import resolve
-from halfstep.integrations._driver import OWN_LOOP, Driver, refuse_sharding
+from halfstep.backends._registry import option_names, resolve
+from halfstep.integrations._driver import OWN_LOOP, Driver
+from halfstep.integrations._lightning_averages import keep_averages_wide, load_averages
 
 __all__ = ["HalfstepPrecision"]
 
@@ -36,6 +38,7 @@ _LIGHTNINGS_OWN = {
     "accumulate": "Pass Trainer(accumulate_grad_batches=...), or step less often in your loop.",
     "compile": "Pass compile='blocks', or hand Lightning a model from torch.compile.",
     "graphs": f"Lightning calls the model itself, so nothing could be replayed: {OWN_LOOP}.",
+    "shard": f"Use transformers' Trainer, or {OWN_LOOP}.",
     "ddp": "Pass those options to DDPStrategy.",
 }
 
@@ -57,7 +60,6 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
     """It takes the arguments of `halfstep.Runtime`."""
 
     def __init__(self, backend: str | Backend | None = None, **arguments: Any) -> None:
-        refuse_sharding(arguments)
         for name, fix in _LIGHTNINGS_OWN.items():
             value = arguments.get(name)
             by_block = value == "blocks" or (isinstance(value, Mapping) and value.get("blocks"))
@@ -80,7 +82,9 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
     @property
     def _driver(self) -> Driver:
         """Made late, since Lightning starts the ranks and joins them after it has its plug-ins."""
-        self._made = self._made or Driver(self._arguments, reduces=False)
+        self._made = self._made or Driver(
+            _on_lightnings_device(self._arguments, self._module), reduces=False
+        )
         return self._made
 
     @property
@@ -97,14 +101,17 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
         trainer: Any = getattr(module, "_trainer", None)
         in_trainer = trainer is not None and trainer.precision_plugin is self
         trains = not in_trainer or trainer.state.fn == "fit"
+        self._module = module if in_trainer else None
         if in_trainer and trains:
             _check_trainer(trainer, module, self._driver)
+            keep_averages_wide(trainer, _package_of(module).Callback)
         narrow = {name for name, p in module.named_parameters() if p.dtype in HALF_DTYPES}
-        module = unwrap(self._driver.prepare_model(module, trains))
+        # Where no DDP needs the dtypes first, the optimizers can say what trains in bf16.
+        waits = in_trainer and trainer.world_size == 1 and self.precision == "bf16-true"
+        module = unwrap(self._driver.prepare_model(module, trains and not waits))
         wide = (name for name, p in module.named_parameters() if p.dtype not in HALF_DTYPES)
         self._widened = [name for name in wide if name in narrow]
         self._unchecked.append(module)
-        self._module = module if in_trainer else None
         return module
 
     def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
@@ -141,7 +148,11 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
         return tensor if self._module is None else super().post_backward(tensor, module)
 
     def optimizer_step(
-        self, optimizer: Any, model: Any = None, closure: Callable[[], Any] | None = None
+        self,
+        optimizer: Any,
+        model: Any = None,
+        closure: Callable[[], Any] | None = None,
+        **keywords: Any,
     ) -> Any:
         if not isinstance(optimizer, Optimizer):  # as DeepSpeed's engine, under Fabric
             raise _cannot_combine(type(optimizer).__name__)
@@ -157,9 +168,9 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
 
         try:
             if closure is not None and _needs_closure(optimizer):
-                return driver.step_with_closure(window, evaluate)
+                return driver.step_with_closure(window, evaluate, **keywords)
             loss = evaluate()
-            driver.step(window)
+            driver.step(window, **keywords)
             return loss
         finally:
             driver.clip_in_update(driver.max_grad_norm)
@@ -192,7 +203,8 @@ class HalfstepPrecision(*_PRECISIONS):  # type: ignore[misc]
 
     def on_load_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         """The Trainer loaded these weights while they had 16 bits, which rounded them."""
-        saved = checkpoint["state_dict"]
+        load_averages(self._module.trainer, checkpoint)
+        saved = checkpoint.get("current_model_state", checkpoint["state_dict"])
         for name in saved.keys() & self._widened:
             self._module.get_parameter(name).data.copy_(saved[name])
 
@@ -229,6 +241,22 @@ def _lightnings_name(arguments: Mapping[str, Any]) -> str:
     if parse_weights(arguments.get("weights", "fp32")) == "bf16":
         return "bf16-true"
     return {"fp32": "32-true", "fp16": "16-mixed"}.get(precision, "bf16-mixed")
+
+
+def _on_lightnings_device(arguments: dict[str, Any], module: Any) -> dict[str, Any]:
+    """With devices=[2, 3], a rank's number on its host is not its device's."""
+    if isinstance(arguments["backend"], Backend) or "device" in arguments:
+        return arguments
+    kind = resolve(arguments["backend"], arguments.get("precision"))[1]
+    if "device" not in option_names(kind):
+        return arguments
+    if module is not None:
+        device = module.trainer.strategy.root_device
+        return arguments | ({"device": device} if device.type == kind.device_type else {})
+    devices = getattr(torch, kind.device_type, None)  # Fabric has made its own the current one.
+    return arguments | (
+        {"device": devices.current_device()} if devices and devices.is_available() else {}
+    )
 
 
 def _package_of(module: Any) -> Any:

@@ -6,8 +6,7 @@ those to halfstep, so the loop and every subclass's `training_step` stay as they
 
 import math
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
+from contextlib import AbstractContextManager
 from typing import Any
 
 import accelerate
@@ -19,20 +18,33 @@ from torch.optim import Optimizer
 from halfstep._errors import HalfstepError
 from halfstep._loop import clips
 from halfstep._runtime.model import unwrap
-from halfstep._runtime.runtime import Runtime
-from halfstep.integrations._driver import OWN_LOOP, Driver, refuse_sharding
+from halfstep._weights.peft_names import base_of
+from halfstep.integrations._autocast_hooks import AutocastHooks
+from halfstep.integrations._driver import OWN_LOOP, Driver
+from halfstep.integrations._trainer_arguments import (
+    cannot_combine,
+    check_agreement,
+    merged,
+    refuse_other_engines,
+)
+from halfstep.integrations._trainer_files import TrainerFiles
 
 __all__ = ["Trainer"]
 
-_STATE_FILE = "halfstep.pt"
 _PRIVATE_METHODS = (
     *("_clip_grad_norm", "_maybe_log_save_evaluate", "_load_from_checkpoint"),
-    *("_save_scaler", "_load_scaler"),
+    *(
+        "_save_scaler",
+        "_load_scaler",
+        "_save_optimizer_and_scheduler",
+        "_load_optimizer_and_scheduler",
+    ),
+    *("_load_best_model", "_move_model_to_device", "_get_grad_norm"),
 )
 _HOOKS_THAT_SEE_GRADIENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
+class Trainer(TrainerFiles):
     """It takes the stock Trainer's arguments, and in `runtime` those of `halfstep.Runtime`."""
 
     def __init__(self, *args: Any, runtime: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
@@ -51,50 +63,43 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._update_clips = False
         super().__init__(*args, **kwargs)
 
-    @property
-    def runtime(self) -> Runtime:
-        return self._driver.runtime
-
     def create_accelerator_and_postprocess(self) -> None:
-        _refuse_other_engines(self.args, self.model)
+        refuse_other_engines(self.args, self.model)
         super().create_accelerator_and_postprocess()
         if self.is_fsdp_enabled:  # by `accelerate launch`
-            raise _cannot_combine("Accelerate's FSDP")
-        self._driver = Driver(_merged(self._runtime_arguments, self.args), reduces=True)
-        _check_agreement(self._driver, self.args)
+            raise cannot_combine("Accelerate's FSDP")
+        self._driver = Driver(merged(self._runtime_arguments, self.args), reduces=True)
+        check_agreement(self._driver, self.args)
+        self._shards = bool(self._runtime_arguments.get("shard")) and self.runtime.world_size > 1
+        upcast = self._runtime_arguments.get("upcast_outputs", True)
+        self._autocast_hooks = AutocastHooks(self.runtime.backend, upcast)
         self.accelerator: Any = _Accelerator(self.accelerator, self, self._driver)
 
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        # Seq2SeqTrainer generates with the original model.
-        generates = getattr(self.args, "predict_with_generate", False)
-        with self.runtime.autocast() if generates else nullcontext():
-            return super().prediction_step(*args, **kwargs)
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self._autocast_hooks.unwind()
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if not self._shards:
+            super()._move_model_to_device(model, device)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        clip = self.accelerator.clip_grad_norm_
+        return clip(model.parameters(), math.inf) if grad_norm is None else grad_norm
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         """The update clips for free, unless a callback is to see the clipped gradients."""
         self._update_clips = not any(map(_sees_gradients, self.callback_handler.callbacks))
         self._driver.clip_in_update(self.args.max_grad_norm if self._update_clips else None)
-        return math.nan if self._update_clips else super()._clip_grad_norm(model)
+        clip = self.accelerator.clip_grad_norm_
+        return math.nan if self._update_clips else clip(model.parameters(), self.args.max_grad_norm)
 
     def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
         if self._update_clips and grad_norm is not None:
             grad_norm = self.optimizer.last_step.grad_norm
         return super()._maybe_log_save_evaluate(loss, grad_norm, *args, **kwargs)
-
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        # First, or a model that was made in 16 bits would round the checkpoint's fp32 weights.
-        self._driver.prepare_model(self.model, trains=True)
-        super()._load_from_checkpoint(*args, **kwargs)
-
-    def _save_scaler(self, output_dir: str) -> None:
-        super()._save_scaler(output_dir)
-        if self.args.should_save:
-            torch.save(self._driver.state_dict(), Path(output_dir, _STATE_FILE))
-
-    def _load_scaler(self, checkpoint: str | None) -> None:
-        super()._load_scaler(checkpoint)
-        if checkpoint is not None and (path := Path(checkpoint, _STATE_FILE)).exists():
-            self._driver.load_state_dict(torch.load(path, weights_only=True))
 
 
 class _Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -107,6 +112,10 @@ class _Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare_model(self, model: nn.Module, evaluation_mode: bool = False, **_: Any) -> Any:
         trains = not evaluation_mode and unwrap(model) is self._trainer.model
+        if unwrap(model) is self._trainer.model:
+            # PEFT generates with the model inside it, and passes over that one's hooks in a call.
+            for module in {unwrap(model), base_of(unwrap(model))}:
+                self._trainer._autocast_hooks.add_to(module)
         return self._driver.prepare_model(model, trains)
 
     def prepare_optimizer(self, optimizer: Optimizer, **_: Any) -> Any:
@@ -158,89 +167,3 @@ def _sees_gradients(callback: Any) -> bool:
         is not getattr(transformers.TrainerCallback, hook)
         for hook in _HOOKS_THAT_SEE_GRADIENTS
     )
-
-
-def _cannot_combine(what: str) -> ValueError:
-    return ValueError(
-        f"{what} cannot go with halfstep's Trainer, which places the model, reduces the gradients "
-        f"and updates by itself. Leave it out, use transformers' own Trainer, or {OWN_LOOP}, "
-        "whose shard=True splits a model among the ranks."
-    )
-
-
-def _refuse_other_engines(args: Any, model: Any) -> None:
-    devices = set((getattr(model, "hf_device_map", None) or {}).values())
-    for what, asked in {
-        "DeepSpeed": args.deepspeed or args.deepspeed_plugin,
-        "TrainingArguments(fsdp=...)": args.fsdp,
-        "TrainingArguments(parallelism_config=...)": args.parallelism_config,
-        "Splitting the model as it loads": len(devices) > 1
-        or getattr(model, "is_distributed_loading_by_transformers", False),
-    }.items():
-        if asked:
-            raise _cannot_combine(what)
-    if any(part in (name := args.optim.value) for part in ("lomo", "layerwise")):
-        raise ValueError(
-            f"optim={name!r} updates during backward, before halfstep has unscaled, reduced and "
-            "checked the gradients. Choose another optimizer."
-        )
-    if args.bf16_full_eval or args.fp16_full_eval:
-        raise ValueError(
-            "bf16_full_eval and fp16_full_eval would cast the weights that halfstep keeps. Leave "
-            "them out: evaluation runs in the runtime's precision, and weights='bf16' halves them."
-        )
-    if args.n_gpu > 1:
-        raise ValueError(
-            f"This process sees {args.n_gpu} GPUs, for which the Trainer would use DataParallel. "
-            f"Start it with `halfstep run --nproc {args.n_gpu}` or torchrun, or show it one GPU."
-        )
-
-
-def _merged(given: Mapping[str, Any], args: Any) -> dict[str, Any]:
-    """The Runtime's arguments, with the TrainingArguments that halfstep carries out."""
-    refuse_sharding(given)
-    merged = dict(given)
-    for ours, theirs in (
-        ("accumulate", "gradient_accumulation_steps"),
-        ("max_grad_norm", "max_grad_norm"),
-    ):
-        value = getattr(args, theirs)
-        if (own := merged.pop(ours, value)) != "manual" and (own or 0) != value:
-            raise ValueError(
-                f"runtime has {ours}={own!r}, and TrainingArguments has {theirs}={value!r}. "
-                "Set it in TrainingArguments alone."
-            )
-    compiling = {"backend": args.torch_compile_backend, "mode": args.torch_compile_mode}
-    ddp = {name: getattr(args, f"ddp_{name}") for name in ("bucket_cap_mb", "broadcast_buffers")}
-    for ours, theirs, options in ("compile", "torch_compile", compiling), ("ddp", "ddp_*", ddp):
-        if options := {key: value for key, value in options.items() if value is not None}:
-            own = merged.get(ours)
-            held = dict(own) if isinstance(own, Mapping) else {own: True} if own == "blocks" else {}
-            if own is False or held | options != options | held:
-                raise ValueError(
-                    f"runtime has {ours}={own!r}, and TrainingArguments' {theirs} asks for "
-                    f"{options}. Set it in one place."
-                )
-            merged[ours] = held | options
-    return merged
-
-
-def _check_agreement(driver: Driver, args: Any) -> None:
-    runtime, asked = driver.runtime, args.mixed_precision
-    if asked not in ("no", runtime.backend.precision):
-        source = f"{asked}=True" if args.bf16 or args.fp16 else "Accelerate's configuration"
-        raise ValueError(
-            f"{source} asks for {asked}, and the runtime computes in {runtime.backend.precision}. "
-            "Leave that out, and choose with runtime={'precision': ...} alone."
-        )
-    if not driver.has_device(args.device):
-        raise ValueError(
-            f"The Trainer puts batches on {args.device}, and the {runtime.backend.name} backend "
-            f"runs on {runtime.device}. Choose the backend of that device, or pass "
-            f"TrainingArguments(use_cpu={runtime.device.type == 'cpu'})."
-        )
-    if args.world_size != runtime.world_size:
-        raise ValueError(
-            f"{runtime.world_size} ranks were started, and the Trainer deals data to "
-            f"{args.world_size}. On CPUs, pass TrainingArguments(use_cpu=True)."
-        )

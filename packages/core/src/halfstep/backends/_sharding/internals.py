@@ -120,8 +120,9 @@ class Slot:
 
     @property
     def requires_grad(self) -> bool:
+        """The copy's own flag dates from its last gather, as under PEFT's `disable_adapter`."""
         copy = gathered_copy(self.record)
-        return copy is not None and copy.requires_grad
+        return copy is not None and (copy.requires_grad or self.record.sharded_param.requires_grad)
 
     @property
     def grad(self) -> Tensor | None:
@@ -137,7 +138,7 @@ class Slot:
             copy.grad = None
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
-        return self.record.unsharded_param.register_hook(hook)
+        return self.record.unsharded_param.requires_grad_().register_hook(hook)
 
     def own_part(self, whole: Tensor) -> Tensor:
         """A whole gradient as this slot would hold it, which tensor parallelism may cut."""

@@ -1,0 +1,24 @@
+import pytest
+from scenario_runs import launched, require_success
+
+pytest.importorskip("trl")
+import trl_runs
+
+
+@pytest.fixture(scope="module")
+def failures(request):
+    return launched(request, trl_runs, 2)
+
+
+@pytest.mark.parametrize("name", [name for name in trl_runs.SCENARIOS if not name.endswith("True")])
+def test_on_one_rank(name):
+    trl_runs.SCENARIOS[name]()
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    "name",
+    [name for name in trl_runs.SCENARIOS if name.endswith(("True", "SFT-False", "bit-bf16-False"))],
+)
+def test_on_two_ranks(failures, name):
+    require_success(failures, name)
