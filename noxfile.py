@@ -20,11 +20,9 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["test"]
 
 # The latest release. After making one, put its commit here, in full, and empty the list below.
-RELEASED = "d8a642d8110d1f6223fdd62746c55ffb45e84517"
-HARMLESS_API_CHANGES = (
-    # None keeps the floor of 512, and also leaves in bf16 the layers that fp8 would slow down.
-    "CudaFp8Backend.__init__(min_features): Parameter default was changed: 512 -> None",
-)
+RELEASED = "8f0d39772e634deb66bbc0f56935e7e9d18962f6"
+LISTED_API_CHANGES: tuple[str, ...] = ()
+"""Each has its upgrade step in the changelog."""
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 TORCH = {
     "main": ["torch==2.13.0"],
@@ -221,5 +219,5 @@ def api(session):
         (module,) = (path.parent.name for path in (package / "src").glob("*/__init__.py"))
         check = ["griffe", "check", module, "-s", source, "--against", base, "--no-color"]
         findings += session.run(python, "-m", *check, **ask).splitlines()
-    if breaks := [line for line in findings if not line.endswith(HARMLESS_API_CHANGES)]:
+    if breaks := [line for line in findings if not line.endswith(LISTED_API_CHANGES)]:
         session.error("\n".join(breaks))

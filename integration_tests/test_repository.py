@@ -11,6 +11,8 @@ from tools.check_repository import problems
         ("core/src/halfstep/a.py", "x = torch.cuda.is_available()", True),
         ("core/src/halfstep/a.py", "x = device.type == 'neuron'", True),
         ("core/src/halfstep/a.py", '"""As XLA does."""\noutput = 1  # on CUDA', False),
+        ("core/src/halfstep/_loop/a.py", "loop.engine.units.unit = 1", True),
+        ("core/src/halfstep/_step/a.py", "window.updates += 1", False),
         ("xla/src/halfstep_xla/a.py", "from halfstep._step import units", True),
         ("xla/src/halfstep_xla/a.py", "from halfstep_xla._runtime import flush", False),
     ],

@@ -9,7 +9,6 @@ import torch
 from torch.utils.data import DataLoader
 
 import halfstep
-from tools import write_overloads
 
 
 @pytest.mark.slow
@@ -19,17 +18,6 @@ def test_mypy_accepts_a_script_and_finds_its_mistakes(request, tmp_path):
     command = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", cache, script]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-
-
-def test_the_overloads_are_up_to_date():
-    assert write_overloads.STUB.read_text("utf-8") == write_overloads.text()
-
-
-def test_each_order_has_one_overload():
-    for count in range(1, 9):
-        starts = [order.rstrip("X") for order in write_overloads.orders() if len(order) == count]
-        assert sum(4 ** (count - len(start)) for start in starts) == 4**count
-        assert sum(one.startswith(other) for one in starts for other in starts) == len(starts)
 
 
 def test_the_exported_types_are_those_that_prepare_returns():

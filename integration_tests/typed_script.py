@@ -67,19 +67,12 @@ def orders(m: Net, o: torch.optim.SGD, s: StepLR, d: DataLoader[int], p: ReduceL
     assert_type(rt.prepare(rt.prepare(o)), PreparedOptimizer)
     assert_type(rt.prepare(p), PreparedScheduler)
     assert_type(rt.prepare(d, split=False, close_window=False), PreparedLoader)
-    assert_type(
-        rt.prepare(d, s, o, m), tuple[PreparedLoader, PreparedScheduler, PreparedOptimizer, Net]
-    )
-    eight = rt.prepare(m, nn.ReLU(), o, o, d, d, s, p)
-    assert_type(eight[:4], tuple[Net, nn.ReLU, PreparedOptimizer, PreparedOptimizer])
-    assert_type(eight[5:7], tuple[PreparedLoader, PreparedScheduler])
-
-    loader, _, net, ticks, _, optimizer, _, _ = rt.prepare(d, o, m, p, d, o, s, m)
-    assert_type(net, Net)
+    five = rt.prepare(m, nn.ReLU(), o, o, d)
+    assert_type(five, tuple[Net, nn.ReLU, PreparedOptimizer, PreparedOptimizer, PreparedLoader])
+    _, optimizer, ticks, loader = rt.prepare(m, o, p, d)
     ticks.step(0.5)
     mistakes(optimizer, ticks, loader)
-    print(optimizer.last_stpe)  # type: ignore[attr-defined]
-    m, d, o, s, p = rt.prepare(m, d, o, s, p)
+    assert_type(rt.prepare(d, s, o, m), Any)
 
 
 def untyped_data(m: Net, o: torch.optim.SGD, d: DataLoader[Any], e: DataLoader[list[Any]]) -> None:

@@ -36,14 +36,24 @@ def private_imports(packages: Path) -> Iterator[str]:
                 yield f"{path}: imports the private {match[1]}"
 
 
+def writes_into_the_engine(packages: Path) -> Iterator[str]:
+    """Other layers tell the engine and its windows what happened, and set none of their fields."""
+    for path in sorted(packages.glob("core/src/**/*.py")):
+        for node in (
+            ast.walk(ast.parse(path.read_text("utf-8"))) if "_step" not in path.parts else ()
+        ):
+            written = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if written and re.search(r"(engine|window)\b", ast.unparse(node.value)):
+                yield f"{path}:{node.lineno}: sets {ast.unparse(node)}, which is the engine's"
+
+
 def differing_copies(packages: Path) -> Iterator[str]:
     manifests = [path.read_text() for path in packages.glob("*/pyproject.toml")]
     versions = {re.findall(r'^version = "(.+)"', text, re.MULTILINE)[0] for text in manifests}
     if len(versions) > 1:
         yield f"The packages must share one version, not {sorted(versions)}."
-    for name in ("hatch_build.py", "LICENSE"):
-        if len({path.read_text() for path in packages.glob(f"*/{name}")}) > 1:
-            yield f"The packages' copies of {name} differ."
+    if len({path.read_text() for path in packages.glob("*/LICENSE")}) > 1:
+        yield "The packages' copies of LICENSE differ."
 
 
 def import_cycles(packages: Path) -> Iterator[str]:
@@ -97,7 +107,13 @@ def _cycles(labels: dict[tuple[str, str], str]) -> Iterator[list[str]]:
 
 
 def problems(packages: Path) -> list[str]:
-    checks = vendors_in_core, private_imports, differing_copies, import_cycles
+    checks = (
+        vendors_in_core,
+        private_imports,
+        writes_into_the_engine,
+        differing_copies,
+        import_cycles,
+    )
     return [problem for check in checks for problem in check(packages)]
 
 

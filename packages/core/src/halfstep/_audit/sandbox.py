@@ -18,7 +18,7 @@ from halfstep._checkpoint import generators
 from halfstep._precision import AUTOCAST_DTYPES, Precision
 from halfstep._runtime.keep_fp32 import HALF_DTYPES, run_in_fp32, widen
 from halfstep._shards import is_sharded
-from halfstep._step.backward import nodes_behind
+from halfstep._step.backward_hooks import nodes_behind
 from halfstep._tree import map_tensors, tensors_in
 from halfstep.backends._cpu_fp16 import complete_autocast
 

@@ -209,9 +209,9 @@ class Archive:
                 if not isinstance(section, dict):
                     raise TypeError(f"{name} is no object")
                 if name == "shared":
-                    section = migration.ABSENT_FROM_SHARED | section
-                elif name == "local" and self.manifest.version == 1:
-                    section = migration.from_version_1(section, self.world_size)
+                    section = migration.shared(section)
+                elif name == "local":
+                    section = migration.local(section, self.manifest.version, self.world_size)
                 self._sections[rank, name] = section
             except files.DamagedError:
                 raise

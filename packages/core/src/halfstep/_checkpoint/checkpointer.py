@@ -10,25 +10,31 @@ from typing import Any
 import torch
 
 from halfstep._checkpoint import folders, frozen, latecomers, state
+from halfstep._checkpoint.all_ranks import AllRanks, attempt
 from halfstep._checkpoint.archive import Archive
+from halfstep._checkpoint.as_prepared import AsPrepared
 from halfstep._checkpoint.background import BackgroundSave
-from halfstep._checkpoint.job import Job
 from halfstep._checkpoint.opening import with_newest
-from halfstep._checkpoint.together import Together, attempt
 from halfstep._checkpoint.undo import Undo
 from halfstep._errors import CheckpointError, warn
+from halfstep._job import Job
 from halfstep._text import printable, some
 
 logger = logging.getLogger("halfstep")
 
 
 class Checkpointer:
-    def __init__(self, job: Job, take_in_changes: Callable[[], None]) -> None:
+    def __init__(
+        self, job: Job, as_prepared: AsPrepared, take_in_changes: Callable[[], None]
+    ) -> None:
         """`take_in_changes` tells the job of parameters that have begun to train."""
         self._job, self._backend, self._take_in_changes = job, job.backend, take_in_changes
+        self.base, self._settings = as_prepared.base, as_prepared.settings
+        self._unrestored: dict[str, object] = {}
+        """What the latest load had no object for, until the run goes on."""
         self._rank = job.backend.collectives.rank
         self._world_size = job.backend.collectives.world_size
-        self._ranks = Together(job.backend.collectives)
+        self._ranks = AllRanks(job.backend.collectives)
         self._pending: BackgroundSave | None = None
         self._damaged: set[Path] = set()
         self._runs: dict[Path, str] = {}
@@ -38,9 +44,8 @@ class Checkpointer:
     def save(
         self, directory: Path, keep: int | None, extra: Any, background: bool, with_frozen: bool
     ) -> Path:
-        self._job.loop.engine.require_own_weights("rt.save")
-        if self._job.unrestored:
-            latecomers.refuse(self._job)
+        self._job.loop.engine.averages.require_own_weights("rt.save")
+        self.refuse_latecomers()
         run = directory.resolve()
         if self._backend.dry_run():
             logger.warning("Nothing is saved to %s: this is a dry run.", printable(directory))
@@ -50,7 +55,9 @@ class Checkpointer:
         self.wait()
         self._flush_backward()
         left_out = {} if with_frozen else self._choose_left_out(failure)
-        snapshot = self._ranks.everywhere(failure, state.capture, self._job, extra, left_out)
+        snapshot = self._ranks.everywhere(
+            failure, state.capture, self._job, self._settings, extra, left_out
+        )
         about = state.describe(self._job)
         about["saved"] = datetime.now(timezone.utc).isoformat(timespec="seconds")
         about["run"] = self._runs.setdefault(run, secrets.token_hex(8))
@@ -78,6 +85,12 @@ class Checkpointer:
             self._ranks.everywhere(failure, publish)
         return directory / name
 
+    def refuse_latecomers(self) -> None:
+        """Call it before the run goes on."""
+        if self._unrestored:
+            latecomers.refuse(self._job, self._unrestored)
+            self._unrestored = {}
+
     def wait(self) -> None:
         """Block until a background save is on the disk, and raise its error on every rank."""
         if (pending := self._pending) is not None:
@@ -86,7 +99,7 @@ class Checkpointer:
             self._ranks.agree(pending.failure, outcome)
 
     def load(self, directory: Path, missing_ok: bool) -> Any:
-        self._job.loop.engine.require_own_weights("rt.load")
+        self._job.loop.engine.averages.require_own_weights("rt.load")
         self._ranks.meet("load")
         self.wait()
         extra = with_newest(self._ranks, directory.resolve(), self._restore, self._damaged)
@@ -106,7 +119,7 @@ class Checkpointer:
             self._ranks.everywhere(failure, restoration.repeat_changes, undo)
             self._take_in_changes()
             self._ranks.everywhere(failure, restoration.check)
-            job.base.require(
+            self.base.require(
                 self._ranks, failure, frozen.parameters_of(job.models), restoration.left_out
             )
             saved = self._ranks.everywhere(
@@ -116,10 +129,10 @@ class Checkpointer:
             extra = self._ranks.agree(failure, outcome)
             differences = self._ranks.everywhere(failure, restoration.unrestored_settings)
         live = latecomers.live_kinds(job)
-        job.unrestored = {label: kind for label, kind in saved.items() if label not in live}
+        self._unrestored = {label: kind for label, kind in saved.items() if label not in live}
         # A checkpoint that holds more than this job has taken over is not this job's to delete.
         self._runs[archive.folder.parent] = (
-            secrets.token_hex(8) if job.unrestored else archive.manifest.run
+            secrets.token_hex(8) if self._unrestored else archive.manifest.run
         )
         if self._rank == 0:
             for note in restoration.notes:
@@ -132,9 +145,9 @@ class Checkpointer:
             warn(printable(message))
         return extra
 
-    def _choose_left_out(self, failure: str) -> dict[frozen.Place, Any]:
+    def _choose_left_out(self, failure: str) -> dict[frozen.ModelKey, Any]:
         candidates = self._ranks.everywhere(failure, frozen.candidates, self._job.models)
-        terms = self._ranks.everywhere(failure, self._job.base.unchanged_terms, candidates)
+        terms = self._ranks.everywhere(failure, self.base.unchanged_terms, candidates)
         left_out = frozen.records(candidates, self._ranks.gather(terms), self._rank)
         kept = [f"{key} of model {at}" for at, key in candidates if (at, key) not in left_out]
         if kept and self._rank == 0 and not self._told_of_frozen:

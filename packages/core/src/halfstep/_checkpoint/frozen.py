@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from halfstep._checkpoint import fingerprints
+from halfstep._checkpoint.all_ranks import AllRanks
 from halfstep._checkpoint.subclasses import is_wrapper
-from halfstep._checkpoint.together import Together
 from halfstep._shards import grid_of, is_sharded, plain_part
 from halfstep._text import some
 
-Place = tuple[int, str]
+ModelKey = tuple[int, str]
 """A model's index, and a key of its state dict."""
-Terms = dict[Place, int]
+Terms = dict[ModelKey, int]
 """One rank's part of each parameter's fingerprint."""
 
 
-class Base:
+class FrozenBase:
     def __init__(self, lazy: bool) -> None:
         self._lazy = lazy
         self._checksums: Any = WeakTensorKeyDictionary()
@@ -40,10 +40,10 @@ class Base:
 
     def require(
         self,
-        ranks: Together,
+        ranks: AllRanks,
         failure: str,
-        parameters: Mapping[Place, Tensor],
-        saved: Mapping[Place, Any],
+        parameters: Mapping[ModelKey, Tensor],
+        saved: Mapping[ModelKey, Any],
     ) -> None:
         """Raise on all ranks unless the parameters have the values that a checkpoint left out."""
         if saved:
@@ -51,11 +51,11 @@ class Base:
             terms = ranks.everywhere(failure, self._fresh_terms, live)
             ranks.everywhere(failure, _check, saved, records(live, ranks.gather(terms), ranks.rank))
 
-    def _fresh_terms(self, parameters: Mapping[Place, Tensor]) -> Terms:
+    def _fresh_terms(self, parameters: Mapping[ModelKey, Tensor]) -> Terms:
         found = {p: fingerprints.term(p, self._lazy) for p in set(parameters.values())}
         return {place: found[p] for place, p in parameters.items()}
 
-    def unchanged_terms(self, frozen: Mapping[Place, Tensor]) -> Terms:
+    def unchanged_terms(self, frozen: Mapping[ModelKey, Tensor]) -> Terms:
         """Of those that are as they were noted. Each is hashed only once."""
         for parameter in dict.fromkeys(frozen.values()):
             noted = self._checksums.get(parameter)
@@ -67,7 +67,7 @@ class Base:
         return {place: self._terms[p] for place, p in frozen.items() if p in self._terms}
 
 
-def parameters_of(models: Sequence[nn.Module]) -> dict[Place, Tensor]:
+def parameters_of(models: Sequence[nn.Module]) -> dict[ModelKey, Tensor]:
     return {
         (index, key): value
         for index, model in enumerate(models)
@@ -76,7 +76,7 @@ def parameters_of(models: Sequence[nn.Module]) -> dict[Place, Tensor]:
     }
 
 
-def candidates(models: Sequence[nn.Module]) -> dict[Place, Tensor]:
+def candidates(models: Sequence[nn.Module]) -> dict[ModelKey, Tensor]:
     """The frozen parameters. Only its class could tell where a sharded subclass's values lie."""
     return {
         place: p
@@ -86,8 +86,8 @@ def candidates(models: Sequence[nn.Module]) -> dict[Place, Tensor]:
 
 
 def records(
-    parameters: Mapping[Place, Tensor], terms: Sequence[Terms], rank: int
-) -> dict[Place, dict[str, Any]]:
+    parameters: Mapping[ModelKey, Tensor], terms: Sequence[Terms], rank: int
+) -> dict[ModelKey, dict[str, Any]]:
     """What a checkpoint says in place of each parameter that every rank has a term for."""
     found = {}
     for place, p in parameters.items():
@@ -98,7 +98,7 @@ def records(
     return found
 
 
-def _check(saved: Mapping[Place, Any], live: Mapping[Place, Any]) -> None:
+def _check(saved: Mapping[ModelKey, Any], live: Mapping[ModelKey, Any]) -> None:
     differences = []
     for place, there in saved.items():
         name, here = f"{place[1]} of model {place[0]}", live.get(place)

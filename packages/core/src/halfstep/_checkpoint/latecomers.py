@@ -3,9 +3,9 @@
 from typing import Any
 
 from halfstep._checkpoint import generators, optimizers
-from halfstep._checkpoint.job import Job
 from halfstep._checkpoint.state import parameter_names
 from halfstep._errors import CheckpointError
+from halfstep._job import Job
 from halfstep._text import printable, some
 
 
@@ -13,7 +13,7 @@ def saved_kinds(shared: dict[str, Any], local: dict[str, Any]) -> dict[str, obje
     """By label, enough of each saved object to tell whether a live one is the same."""
     left_out = shared["left_out"]
     loaders = local["loaders"]
-    trained = [at for at, flags in enumerate(local["loop"].get("trains_on", ())) if flags[0]]
+    trained = [at for at, flags in enumerate(local["loop"]["trains_on"]) if flags[0]]
     return _labelled(
         model=[
             {*each, *(k for at, k, _ in left_out if at == i)}
@@ -38,11 +38,8 @@ def live_kinds(job: Job) -> dict[str, object]:
     ) | dict.fromkeys(map(repr, job.registered), True)
 
 
-def refuse(job: Job) -> None:
-    """Call it before the run goes on."""
-    if late := [
-        label for label, kind in live_kinds(job).items() if job.unrestored.get(label) == kind
-    ]:
+def refuse(job: Job, unrestored: dict[str, object]) -> None:
+    if late := [label for label, kind in live_kinds(job).items() if unrestored.get(label) == kind]:
         raise CheckpointError(
             printable(
                 f"The checkpoint has the state of {some(late)}, which came only after rt.load and "
@@ -50,7 +47,6 @@ def refuse(job: Job) -> None:
                 "take only the weights, call rt.load_weights(model, path) instead."
             )
         )
-    job.unrestored = {}
 
 
 def _labelled(**lists: list[Any]) -> dict[str, object]:

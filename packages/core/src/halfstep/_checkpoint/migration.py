@@ -1,4 +1,4 @@
-"""Reads the state of an earlier format version as the current one's."""
+"""Reads the state of an earlier release as the current one's. Loaders have `_data/migration.py`."""
 
 import math
 from collections.abc import Mapping
@@ -6,13 +6,28 @@ from typing import Any
 
 from halfstep._checkpoint.values import require_list
 
-ABSENT_FROM_SHARED: dict[str, Any] = {"tensor_parallel": 1, "left_out": [], "averages": []}
-
 # Version 1's unit until a weight above 0 had come.
 _UNSET_UNIT = 1e-30
 
 
-def from_version_1(local: Mapping[str, Any], world_size: int) -> dict[str, Any]:
+def shared(saved: Mapping[str, Any]) -> dict[str, Any]:
+    return {"tensor_parallel": 1, "left_out": [], "averages": [], **saved}
+
+
+def local(saved: Mapping[str, Any], version: int, world_size: int) -> dict[str, Any]:
+    saved = _from_version_1(saved, world_size) if version == 1 else saved
+    engine = {"backwards": 0, **saved["engine"]}
+    engine["windows"] = [{"spoiled": 0.0, **each} for each in require_list(engine["windows"])]
+    loop = {"settings": {}, "trains_on": [], "batches_held": False, **saved["loop"]}
+    loop["trains_on"] = [[*flags, False][:3] for flags in require_list(loop["trains_on"])]
+    loop["optimizers"] = [
+        {**each, "follows": {"leaves_rows": False, **each["follows"]}}
+        for each in require_list(loop["optimizers"])
+    ]
+    return {**saved, "engine": engine, "loop": loop}
+
+
+def _from_version_1(local: Mapping[str, Any], world_size: int) -> dict[str, Any]:
     """Version 2 split `accumulation` into `engine` and `loop`, and changed nothing else."""
     old = local["accumulation"]
     accumulate, unit = old["accumulate"], old["unit"]
@@ -42,8 +57,8 @@ def _window(old: Mapping[str, Any], weighted: bool) -> dict[str, Any]:
     return {
         **{key: old[key] for key in ("updates", "gradients", "closed", "idle")},
         "last_step": old["last_step"] | {"weight": None, "loss_sum": math.nan},
-        "ended": _tally(old["micro_batches"], old["weight"], old["weight"]),
-        "current": _tally(min(old["backwards"], 1), weight, share),
+        "ended": _totals(old["micro_batches"], old["weight"], old["weight"]),
+        "current": _totals(min(old["backwards"], 1), weight, share),
         "reached": bool(pending),
         "unscaled": settled and {"norm": settled["norm"], "share": settled["total_weight"]},
         "set_aside": old["set_aside"] if aside else None,
@@ -52,7 +67,7 @@ def _window(old: Mapping[str, Any], weighted: bool) -> dict[str, Any]:
     }
 
 
-def _tally(count: int, weight: Any, share: Any) -> dict[str, Any]:
+def _totals(count: int, weight: Any, share: Any) -> dict[str, Any]:
     """Losses were not saved."""
     if not count:
         return {"micro_batches": 0, "weight": 0.0, "share": 0.0, "loss": 0.0}

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from halfstep._checkpoint import folders
+from halfstep._checkpoint.all_ranks import AllRanks
 from halfstep._checkpoint.archive import Archive
 from halfstep._checkpoint.files import DamagedError
-from halfstep._checkpoint.together import Together
 from halfstep._errors import CheckpointError, warn
 from halfstep._text import printable
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def with_newest(
-    ranks: Together, path: Path, use: Callable[[Archive], T], damaged: set[Path]
+    ranks: AllRanks, path: Path, use: Callable[[Archive], T], damaged: set[Path]
 ) -> T | None:
     """None if there is no checkpoint. `damaged` gains those that were passed over."""
 

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from halfstep._checkpoint import generators, models, optimizers, settings
 from halfstep._checkpoint.archive import Archive, Snapshot
 from halfstep._checkpoint.files import damaged
-from halfstep._checkpoint.frozen import Place
-from halfstep._checkpoint.job import Job
+from halfstep._checkpoint.frozen import ModelKey
 from halfstep._checkpoint.placement import place_like, read_like
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._checkpoint.undo import Undo
 from halfstep._checkpoint.values import require_list, resolve
+from halfstep._job import Job
 from halfstep._loop import saving as loop_saving
 from halfstep._shards import is_sharded
 from halfstep._step import saving as engine_saving
@@ -25,14 +25,16 @@ from halfstep._text import some
 from halfstep._tree import map_tensors
 
 
-def capture(job: Job, extra: Any, left_out: Mapping[Place, Any]) -> Snapshot:
-    with generators.preserved() as random:  # someone's state_dict may draw
-        return _capture(job, extra, left_out, random)
-
-
-def _capture(
-    job: Job, extra: Any, left_out: Mapping[Place, Any], random: dict[str, Any]
+def capture(
+    job: Job, at_first: Mapping[Any, Any], extra: Any, left_out: Mapping[ModelKey, Any]
 ) -> Snapshot:
+    """`at_first` has the settings of each model and optimizer as it was prepared."""
+    with generators.preserved() as random:  # someone's state_dict may draw
+        shared, local = _shared(job, left_out), _local(job, at_first, random, extra)
+        return Snapshot(job.backend.collectives.rank, shared, local)
+
+
+def _shared(job: Job, left_out: Mapping[ModelKey, Any]) -> dict[str, Any]:
     backend, names = job.backend, parameter_names(job)
     shared: dict[str, Any] = {
         "backend": backend.name,
@@ -46,13 +48,20 @@ def _capture(
         "scaler": job.loop.engine.scaler.state_dict(),
     }
     if averages := job.loop.engine.averages:
-        shared["averages"] = [
-            {key: each.of[p] for key, p in each.model.named_parameters() if p in each.of}
-            for each in averages
-        ]
+        shared["averages"] = [each.by_name() for each in averages]
     if left_out:
         shared["left_out"] = [[*place, record] for place, record in left_out.items()]
-    local = {
+    return shared
+
+
+def _local(
+    job: Job, at_first: Mapping[Any, Any], random: dict[str, Any], extra: Any
+) -> dict[str, Any]:
+    switches = {
+        label: settings.capture(owner, at_first.get(owner, {}))
+        for label, owner in _owners(job).items()
+    }
+    return {
         "buffers": [models.capture_buffers(model) for model in job.models],
         "schedulers": [
             {
@@ -65,13 +74,12 @@ def _capture(
         ],
         "loaders": [loader.state_dict() for loader in job.loaders],
         "engine": engine_saving.capture(job.loop.engine),
-        "loop": loop_saving.capture(job.loop) | {"settings": _capture_settings(job)},
+        "loop": loop_saving.capture(job.loop) | {"settings": switches},
         "registered": {name: _state_of(each) for name, each in job.registered.items()},
         "random": random,
-        "device": backend.state_dict(),
+        "device": job.backend.state_dict(),
         "extra": extra,
     }
-    return Snapshot(backend.collectives.rank, shared, local)
 
 
 def describe(job: Job) -> dict[str, Any]:
@@ -143,7 +151,7 @@ class Restoration:
         self.notes: list[str] = []
 
     @functools.cached_property
-    def left_out(self) -> dict[Place, Any]:
+    def left_out(self) -> dict[ModelKey, Any]:
         """The records of the frozen parameters that it lacks, in the models that are prepared."""
         indices = range(len(self.job.models))
         return {
@@ -198,6 +206,8 @@ class Restoration:
                 window = local["engine"]["windows"][job.loop.steppers.index(stepper)]
                 if window["updates"] == saved["ticked_at"] + 1:
                     self.notes.append(f"scheduler {index} has not yet stepped for the last update")
+        if local["loop"]["batches_held"]:
+            self.notes.append("the release that saved it left out batches that were drawn ahead")
         if len(job.loaders) > (count := len(local["loaders"])):
             self.notes.append(f"it has no state for loader {count} or later, which start afresh")
         for index, loader, saved in self._pair("loader", job.loaders[:count], local["loaders"]):
@@ -228,18 +238,13 @@ class Restoration:
         for each, saved in zip(job.optimizers, shared["optimizers"], strict=False):
             optimizers.restore(each, saved, undo)
         for means, saved in zip(job.loop.engine.averages, shared["averages"], strict=False):
-            undo.by(setattr, means, "of", means.of)
-            pairs = ((p, saved[key]) for key, p in means.model.named_parameters() if key in saved)
-            means.of = {p: read_like(mean, p, p.device) for p, mean in pairs}
+            undo.by(means.load(saved, lambda mean, p: read_like(mean, p, p.device)))
         self._restore_step(undo)
         for scheduler, saved in zip(job.schedulers, local["schedulers"], strict=False):
-            keeper = scheduler._keeper
-            undo.by(vars(keeper).update, dict(vars(keeper)))
             self._restore_object(scheduler, saved["state"], undo)
-            keeper.resume(saved["ticked_at"], resolve(saved["held_call"]))
+            undo.by(scheduler._keeper.resume(saved["ticked_at"], resolve(saved["held_call"])))
         for loader, saved in zip(job.loaders, local["loaders"], strict=False):
-            undo.by(vars(loader).update, dict(vars(loader)))  # a pass may be running
-            undo.by(loader.load_state_dict, loader._state())
+            undo.by(loader._way_back())
             loader.load_state_dict(resolve(saved))
         extra = resolve(
             self.archive.local(0)["extra"] if local["extra"] is None else local["extra"]
@@ -260,7 +265,7 @@ class Restoration:
 
     def _settings(self) -> Iterator[tuple[str, settings.Owner, Any]]:
         """Nothing for a job that does not train."""
-        saved = self.local["loop"].get("settings", {}) if self.job.optimizers else {}
+        saved = self.local["loop"]["settings"] if self.job.optimizers else {}
         for label, owner in _owners(self.job).items():
             if label in saved:
                 yield label, owner, saved[label]
@@ -325,13 +330,6 @@ def _owners(job: Job) -> dict[str, settings.Owner]:
         f"optimizer {index}": window.optimizer
         for index, window in enumerate(job.loop.engine.windows)
         if not in_models.issuperset(window.parameters())
-    }
-
-
-def _capture_settings(job: Job) -> dict[str, Any]:
-    return {
-        label: settings.capture(owner, job.as_prepared.get(owner, {}))
-        for label, owner in _owners(job).items()
     }
 
 

@@ -4,10 +4,10 @@ import argparse
 import sys
 
 from halfstep._arguments import local_path
+from halfstep._checkpoint.all_ranks import AllRanks
 from halfstep._checkpoint.archive import Archive
 from halfstep._checkpoint.opening import with_newest
 from halfstep._checkpoint.tensor_files import WEIGHT_CODES
-from halfstep._checkpoint.together import Together
 from halfstep._errors import CheckpointError
 from halfstep._text import printable, some
 from halfstep._weights.saved import Saved, models_in, with_average
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         print(printable(f"Wrote {len(saved.tensors)} tensors of {archive.folder.name} to {out}."))
         return saved
 
-    if (saved := with_newest(Together(None), source, export, set())) is None:
+    if (saved := with_newest(AllRanks(None), source, export, set())) is None:
         raise CheckpointError(f"There is no checkpoint in {printable(source)}.")
     if saved.left_out:
         note = f"It was saved with frozen=False, so the file lacks {some(saved.left_out, 3)}."

@@ -67,7 +67,7 @@ class Attributes:
         return {"counters": counters, "orders": orders}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        counters, orders, now = state.get("counters", {}), state.get("orders", {}), self.changed()
+        counters, orders, now = state["counters"], state["orders"], self.changed()
         for key in self._counters.keys() & {*counters, *now["counters"]}:
             self._put(key, counters.get(key, self._counters[key]))
         for key, array in self._read_arrays():

@@ -32,7 +32,9 @@ class Dealer(abc.ABC):
     """Of the first batch. It shows whether a replay sees the same order."""
     start_state: Any = None
     """A stateful dataset's, when the pass began."""
-    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    attributes: dict[str, Any] = dataclasses.field(
+        default_factory=lambda: {"counters": {}, "orders": {}}
+    )
     """What the samplers had changed in themselves, when the pass began."""
     given_epochs: Sequence[Any] = ()
     """What the samplers and the dataset hold, which the user may have set."""

@@ -4,7 +4,7 @@ import collections
 import copy
 import functools
 import sys
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +17,7 @@ from halfstep._data.draws import Draws
 from halfstep._data.generators import Generators, States, as_bytes, as_tensor
 from halfstep._data.indexed import IndexDealer
 from halfstep._data.iterator import BatchIterator
+from halfstep._data.migration import completed
 from halfstep._data.parts import LoaderParts
 from halfstep._data.passes import Batch, Dealt, Pass, Round, Source
 from halfstep._data.position import Position, Start, why_inexact
@@ -98,7 +99,7 @@ class PreparedLoader(DataLoader[Any]):
         if from_load := self._is_as_loaded(start):
             self._restore_parts(start.loaded)
         saved = start.loaded["pass"] if start.loaded else None
-        if saved and source.trains and measuring and saved.get("with_gradients"):
+        if saved and source.trains and measuring and saved["with_gradients"]:
             start = start._replace(loaded=None)  # It gets all of the data.
         served = self._serve(self._new_pass(start), from_load)
         next(served)
@@ -281,11 +282,25 @@ class PreparedLoader(DataLoader[Any]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass goes on from the saved place."""
         self.check_state(state)
+        state = completed(state)
         start = Start(state["epoch"], state["passes"], copy.deepcopy(dict(state)))
         self._position, self._workers = Position(self._draws, start), Workers(self._parts)
-        self._source.early_looks = state.get("early_looks", 0)
-        self._looks_between_epochs = bool(state.get("looks_between_epochs"))
+        self._source.early_looks = state["early_looks"]
+        self._looks_between_epochs = bool(state["looks_between_epochs"])
         self._restore_parts(state)
+
+    def _way_back(self) -> Callable[[], None]:
+        """From a coming `load_state_dict`, to a pass that may be running."""
+        fields, state = dict(vars(self)), self._state()
+
+        def undo() -> None:
+            self.load_state_dict(state)
+            vars(self).update(fields)
+
+        return undo
+
+    def _close_windows(self, at_an_epochs_end: bool) -> None:
+        self._source.closes_windows = at_an_epochs_end
 
     def _restore_parts(self, state: Any) -> None:
         self._attributes.restore(state)

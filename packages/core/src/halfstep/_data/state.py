@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from halfstep._data.generators import Generators
+from halfstep._data.migration import completed
 from halfstep._data.parts import LoaderParts, is_distributed, length_of
 from halfstep._data.passes import Pass, Round
 from halfstep._data.streams import Bookmark
@@ -60,21 +61,18 @@ def resume_pass(current: Pass, saved: Mapping[str, Any], setup: Mapping[str, Any
     parts, randomness = dealer.parts, dealer.randomness
     decode = randomness.generators.decode
     randomness.starts = [decode(start) for start in saved["starts"]]
-    dealer.given_epochs, dealer.start_state = saved["given_epochs"], saved.get("start_state")
+    dealer.given_epochs, dealer.start_state = saved["given_epochs"], saved["start_state"]
     current.resumed = dealer.resumed = True
     position, dealer.offset = _converted(saved, setup, parts)
     same_batches = setup["batch_size"] == parts.batch_size
     same_ranks = setup["world_size"] == parts.world_size
     if same_batches and (same_ranks or not (saved["split"] or dealer.split)):
-        dealer.split = saved["split"]
-        # Format 1 held rank 0's for every stream, and 0 for a batch of the user's own class.
-        if "start_state" in saved or not (parts.streams and dealer.split):
-            dealer.fingerprint = saved["fingerprint"] or None
+        dealer.split, dealer.fingerprint = saved["split"], saved["fingerprint"]
     current.round = Round(position, [], saved["last"])
-    if drawn := saved["bookmark"] or saved.get("drawn"):
+    if drawn := saved["bookmark"] or saved["drawn"]:
         randomness.resume(decode(drawn["forked"]), decode(drawn["private"]))
     if bookmark := saved["bookmark"]:
-        expected = bookmark.get("following")
+        expected = bookmark["following"]
         expected = expected if same_batches or expected is None else [0, 0]
         current.round.bookmark = Bookmark(bookmark["dataset"], randomness.private, None, expected)
 
@@ -83,7 +81,7 @@ def _converted(
     saved: Mapping[str, Any], setup: Mapping[str, Any], parts: LoaderParts
 ) -> tuple[int, int]:
     """The position in this loader's batches, and the samples that are done beyond those."""
-    position, offset, ranks = saved["position"], saved.get("offset", 0), parts.world_size
+    position, offset, ranks = saved["position"], saved["offset"], parts.world_size
     before, now = setup["batch_size"] or 1, parts.batch_size or 1
     if parts.deals_singly:  # The offset counts all ranks' samples, and else one rank's.
         rounds, offset = divmod(offset + position * before, now * ranks)
@@ -98,10 +96,11 @@ def check(
 ) -> list[str]:
     """Raise ValueError if `state` cannot be loaded. Else say which random numbers would differ."""
     try:
-        counts = [state["epoch"], state["passes"], state.get("early_looks", 0)]
-        counts += map(abs, state.get("counters", {}).values())
+        state = completed(state)
+        counts = [state["epoch"], state["passes"], state["early_looks"]]
+        counts += map(abs, state["counters"].values())
         saved, notes = state["pass"], []
-        counts += [saved["position"], saved.get("offset", 0)] if saved else []
+        counts += [saved["position"], saved["offset"]] if saved else []
         if not all(type(count) is int and count >= 0 for count in counts):
             raise TypeError(f"{counts} are not all counts")
         if state["worker_seed"] is not None:
@@ -113,7 +112,7 @@ def check(
         if state["dataset"] is not None and not parts.stateful:
             notes.append("The dataset's own state is not loaded: that needs num_workers=0.")
         if saved:
-            _check_pass(saved, {"own_share": False, **state["setup"]}, parts, generators)
+            _check_pass(saved, state["setup"], parts, generators)
             if bool(state["setup"]["workers"]) != bool(parts.loader.num_workers):
                 notes.append("Workers were added or removed, so random augmentation will differ.")
     except _Misfit:
@@ -129,7 +128,7 @@ def _check_pass(
     """Raise if the epoch in progress cannot go on here with each sample once."""
     if missing := _PASS_KEYS - set(saved):
         raise KeyError(*missing)
-    drawn = saved["bookmark"] or saved.get("drawn")
+    drawn = saved["bookmark"] or saved["drawn"]
     if any(len(start) != len(generators) for start in saved["starts"]):
         raise _Misfit(
             "The loader was saved in the middle of an epoch, with other random generators. "

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from halfstep._divergence.error import Phase
-from halfstep._divergence.trace import Call, Node, Operation, Pass, Reading, fetch, read
+from halfstep._divergence.trace import Call, Node, Operation, Reading, TracedLoss, fetch, read
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class _Origin:
     note: str = ""
 
 
-def blame(one: Pass) -> Fault | None:
+def blame(one: TracedLoss) -> Fault | None:
     live, absorbed, mask = _follow_forward(one)
     aside = [
         f"Earlier, {_label(origin.call)} held non-finite values that did not reach its caller's "
@@ -55,7 +55,7 @@ def blame(one: Pass) -> Fault | None:
     return Fault("loss", None, None, one.loss[0].dtype, _largest(outputs), tuple(aside))
 
 
-def _follow_forward(one: Pass) -> tuple[_Origin | None, list[_Origin], _Origin | None]:
+def _follow_forward(one: TracedLoss) -> tuple[_Origin | None, list[_Origin], _Origin | None]:
     """The origin of the NaN or +inf that got out, those that did not, and that of the last -inf."""
     live = mask = None
     absorbed = []
@@ -88,7 +88,7 @@ def _follow_forward(one: Pass) -> tuple[_Origin | None, list[_Origin], _Origin |
     return live, absorbed, mask
 
 
-def _follow_backward(one: Pass) -> Fault | None:
+def _follow_backward(one: TracedLoss) -> Fault | None:
     """The node that began the first run of non-finite gradients to reach a parameter."""
     origins: dict[Node, Operation] = {}
     for operation in one.operations:

@@ -90,7 +90,7 @@ class Operation:
 
 
 @dataclass
-class Pass:
+class TracedLoss:
     """The forward calls that led to one loss, and its backward."""
 
     events: list[tuple[Call, bool]]
@@ -113,7 +113,7 @@ class Trace:
     def __init__(self) -> None:
         self._events: list[tuple[Call, bool]] = []
         self._latest = self._events
-        self._passes: list[Pass] = []
+        self._passes: list[TracedLoss] = []
         self._stack: list[Call] = []
         self._handles: list[RemovableHandle] = []
         self._key = object()
@@ -132,11 +132,11 @@ class Trace:
     def loss(self, loss: Tensor) -> None:
         # One forward may feed several losses.
         self._latest, self._events = self._events or self._latest, []
-        self._passes.append(Pass(self._latest, read(loss)))
+        self._passes.append(TracedLoss(self._latest, read(loss)))
         self._stack.clear()
         self._claim_nodes(loss, None)
 
-    def take(self) -> list[Pass]:
+    def take(self) -> list[TracedLoss]:
         """The passes since the last call, with their readings on the host."""
         passes, self._passes = self._passes, []
         fetch(itertools.chain.from_iterable(one.readings() for one in passes))

@@ -15,7 +15,7 @@ from halfstep._graphs import signature
 from halfstep._graphs.recording import Recording
 from halfstep._graphs.signature import CONSTANTS, cannot_record
 from halfstep._protocols import Backend, optional
-from halfstep._step.backward import nodes_behind
+from halfstep._step.backward_hooks import nodes_behind
 from halfstep._tree import map_leaves, map_tensors, tensors_in
 
 

@@ -21,8 +21,9 @@ from halfstep._loop.stepper import Stepper, require_same
 from halfstep._loop.unprepared import OtherOptimizers
 from halfstep._protocols import Backend, Scaler
 from halfstep._ranks.layout import Layout
-from halfstep._step.backward import without_gradients_from
-from halfstep._step.engine import Engine, Settings
+from halfstep._step.backward_hooks import without_gradients_from
+from halfstep._step.engine import Engine
+from halfstep._step.settings import Settings
 from halfstep._step.window import Phase, clear
 
 Accumulate = int | Literal["manual"]

@@ -61,7 +61,7 @@ class _Evaluations:
     def run(self) -> Any:
         loop, engine, window = self._loop, self._engine, self._window
         engine.catch_up()
-        engine.begin_averages(window)
+        engine.averages.begin(window)
         undo = _snapshot(window) if engine.settings.guard else lambda: None
         try:
             if window.reached and (overflow := self._unscale_and_judge()):
@@ -70,7 +70,7 @@ class _Evaluations:
         except _Skip:
             undo()
         except BaseException:
-            engine.torn = True
+            engine.mark_torn()
             raise
         if not (self._verdicts or self._called):
             name = type(window.optimizer).__name__
@@ -127,11 +127,11 @@ class _Evaluations:
         ranks, numbers = self._engine.backend.collectives, self._engine.numbers
         if ranks.world_size == 1 or self._loss is None:
             return self._loss
-        tally = self._window.current
-        if not tally.micro_batches or not self._loop.manual:
+        totals = self._window.current
+        if not totals.micro_batches or not self._loop.manual:
             loss = torch.as_tensor(self._loss)
-            tally = self._engine.tally(loss, tally.weight if tally.micro_batches else 1.0)
-        terms = torch.stack([numbers.tensor(tally.loss), numbers.tensor(tally.weight)])
+            totals = self._engine.totals(loss, totals.weight if totals.micro_batches else 1.0)
+        terms = torch.stack([numbers.tensor(totals.loss), numbers.tensor(totals.weight)])
         total, weight = ranks.all_reduce(terms, "sum")
         return total / weight
 

@@ -186,4 +186,4 @@ class Follower:
         self._stepped_at = self._draws.time if has_stepped else None
         if state["loader"] is not None and state["loader"] < len(self._draws.sources):
             self.source = self._draws.sources[state["loader"]]
-        self.repeats, self.leaves_rows = state["repeats"], state.get("leaves_rows", False)
+        self.repeats, self.leaves_rows = state["repeats"], state["leaves_rows"]

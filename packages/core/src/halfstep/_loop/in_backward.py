@@ -43,12 +43,12 @@ def backward_and_update(
         raise ValueError(
             f"{type(optimizer).__name__} runs the backward, and takes no {list(options)}."
         )
-    engine.begin_averages(window)
+    engine.averages.begin(window)
     if engine.watch.active:
         engine.watch.loss(loss)
-    tally = engine.tally(loss, 1.0 if weight is None else engine.numbers.weight(weight))
-    verdict, reason = Verdict(1.0, None, None, tally.weight, tally.loss), None
-    if tally.weight == 0:
+    totals = engine.totals(loss, 1.0 if weight is None else engine.numbers.weight(weight))
+    verdict, reason = Verdict(1.0, None, None, totals.weight, totals.loss), None
+    if totals.weight == 0:
         reason = ZERO_WEIGHT
     elif engine.settings.guard and not math.isfinite(loss.detach()):
         reason = NONFINITE

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from halfstep._data.draws import Draws
 from halfstep._data.passes import Batch
-from halfstep._step.backward import nodes_behind
+from halfstep._step.backward_hooks import nodes_behind
 from halfstep._tree import map_leaves, tensors_in
 
 

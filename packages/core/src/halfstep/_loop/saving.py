@@ -67,11 +67,9 @@ def restore(loop: LoopAdapter, own_state: Mapping[str, Any], saved: Saved) -> li
         stepper.load_state_dict(own)
         stepper.clips = list(map(clip_from, own["clips"]))
         stepper.usual_clips = list(map(clip_from, own["usual_clips"]))
-    for source, flags in zip(loop.draws.sources, state.get("trains_on", ()), strict=False):
-        source.trains, source.ahead, source.skips = map(bool, [*flags, False][:3])
+    for source, flags in zip(loop.draws.sources, state["trains_on"], strict=False):
+        source.trains, source.ahead, source.skips = map(bool, flags)
     loop.after_load()
-    if state.get("batches_held"):
-        notes.append("the release that saved it left out batches that the loop had drawn ahead")
     if not loop.manual and any(s.window.reached and not s.awaits_zero_grad for s in steppers):
         notes.append("it was saved after a backward, so optimizer.step() is still to be called")
     return notes

@@ -1,6 +1,7 @@
 """The prepared scheduler: the user's scheduler, which ticks only after an applied update."""
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
@@ -74,9 +75,12 @@ class ScheduleKeeper:
                 lambda: self._tick(window, call) if window.updates == self.ticked_at + 1 else None
             )
 
-    def resume(self, ticked_at: int, held_call: Call | None) -> None:
+    def resume(self, ticked_at: int, held_call: Call | None) -> Callable[[], None]:
+        """Returns the way back."""
+        undo = functools.partial(vars(self).update, dict(vars(self)))
         self.ticked_at, self.held_call = ticked_at, held_call
         self._called_at = self.stepper.steps if self.stepper and held_call else 0
+        return undo
 
     def catch_up(self) -> Any:
         if self.stepper is not None:

@@ -8,7 +8,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from halfstep._loop import mistakes
 from halfstep._step import bare_step
-from halfstep._step.backward import nodes_behind
+from halfstep._step.backward_hooks import nodes_behind
 from halfstep._step.engine import Engine
 from halfstep._step.window import Window
 

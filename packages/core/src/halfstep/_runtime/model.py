@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfstep._checkpoint.job import Job
 from halfstep._divergence.trace import recomputing
+from halfstep._job import Job
 from halfstep._loop.adapter import LoopAdapter
 from halfstep._protocols import Backend, optional
 from halfstep._ranks.faults import waiting
 from halfstep._runtime.keep_fp32 import widen
 from halfstep._runtime.peers import Peers
+from halfstep._runtime.tracker import ModelTracker
 from halfstep._runtime.weights import explain_mixed_dtypes
-from halfstep._runtime.wiring import Wiring
 from halfstep._shards import is_sharded, own_class
 from halfstep._tree import map_tensors, tensors_in
 from halfstep.backends._repair import follow
@@ -41,7 +41,7 @@ class Link:
         upcast: bool,
         compile_options: dict[str, Any] | None,
         peers: Peers | None = None,
-        job: tuple[LoopAdapter, Wiring] | None = None,
+        job: tuple[LoopAdapter, ModelTracker] | None = None,
     ) -> None:
         self.module, self.backend, self.upcast = module, backend, upcast
         self.compile_options, self.peers, self.job = compile_options, peers, job
@@ -85,19 +85,19 @@ class Link:
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.job is None or torch.compiler.is_compiling():
             return self._compute(function, args, kwargs)
-        (loop, wiring), self.was_called = self.job, True
+        (loop, tracker), self.was_called = self.job, True
         if training := torch.is_grad_enabled():
-            wiring.before_forward()
-            loop.engine.gathers.loss_is_due = True
+            tracker.before_forward()
+            loop.engine.gathers.expect_a_loss()
         outputs = self._compute(function, args, kwargs)
         engine = loop.engine
         if loop.traces_inputs:
-            evaluating = not training and wiring.trains(self.module)
+            evaluating = not training and tracker.trains(self.module)
             loop.origins.note_call((args, kwargs), outputs, evaluating)
         # An accelerator's own kernels sum in fp32, and hooks on every node would hold it up.
         if training and engine.plain and not (engine.numbers.asynchronous or self.backend.lazy):
             for tensor in tensors_in(outputs) if self.backend.precision != "fp32" else ():
-                engine.plain_backwards.cover(tensor.grad_fn)
+                engine.backward.plain.cover(tensor.grad_fn)
         return outputs
 
     def run_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +113,7 @@ class Link:
     def save_pretrained(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         from halfstep._weights.pretrained import save_pretrained
 
-        averages = {} if self.job is None else self.job[0].engine.applied_averages()
+        averages = {} if self.job is None else self.job[0].engine.averages.applied()
         return save_pretrained(self.backend, averages, module, *args, **kwargs)
 
     def meet(self, inputs: Any) -> None:
@@ -242,11 +242,11 @@ class PreparedModel(nn.Module):
         return bool(unwrap(self))
 
 
-def link_to(module: nn.Module, job: Job, wiring: Wiring, upcast: bool) -> Link:
-    backend, options = job.backend, wiring.passes.speed.compile_whole
+def link_to(module: nn.Module, job: Job, tracker: ModelTracker, upcast: bool) -> Link:
+    backend, options = job.backend, tracker.passes.speed.compile_whole
     peers = Peers(backend, size) if (size := job.loop.engine.layout.tensor) > 1 else None
     upcast = upcast and backend.precision != "fp32"
-    link = Link(module, backend, upcast, options, peers, (job.loop, wiring))
+    link = Link(module, backend, upcast, options, peers, (job.loop, tracker))
     if sharding := vars(module).get(SHARDING):  # so that the unwrapped model saves too
         sharding.save_pretrained = link.save_pretrained
     return link

@@ -11,8 +11,9 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 from torch.utils.data import DataLoader
 
-from halfstep._checkpoint.job import Job
+from halfstep._checkpoint.as_prepared import AsPrepared
 from halfstep._data.loader import PreparedLoader
+from halfstep._job import Job
 from halfstep._loop.adapter import Accumulate
 from halfstep._loop.closure import cannot_accumulate
 from halfstep._loop.in_backward import refuse_what_it_cannot_do, updates_in_backward
@@ -22,10 +23,10 @@ from halfstep._runtime.keep_fp32 import check_patterns
 from halfstep._runtime.model import Link, PreparedModel, link_to, unwrap
 from halfstep._runtime.optimizer import PreparedOptimizer
 from halfstep._runtime.peers import Peers
+from halfstep._runtime.tracker import ModelTracker
 from halfstep._runtime.weights import Weights, refuse_fp16, refuse_narrow_average
-from halfstep._runtime.wiring import Wiring
 from halfstep._speed.options import Speed
-from halfstep._speed.passes import Passes
+from halfstep._speed.passes import SpeedPasses
 from halfstep._step.average import Average, Means
 
 
@@ -41,8 +42,9 @@ class ModelOptions:
 class Preparer:
     def __init__(self, job: Job, options: ModelOptions, guard_was_asked: bool) -> None:
         self.job, self.options, self._guard_was_asked = job, options, guard_was_asked
-        passes = Passes(options.speed, job.backend, options.shard, job.loop.engine.watch)
-        self.wiring = Wiring(job, options.keep_fp32, options.shard, options.weights, passes)
+        passes = SpeedPasses(options.speed, job.backend, options.shard, job.loop.engine.watch)
+        self.tracker = ModelTracker(job, options.keep_fp32, options.shard, options.weights, passes)
+        self.as_prepared = AsPrepared(job)
         # Keyed by id, and each entry keeps its original alive.
         self._prepared: dict[int, tuple[Any, Any]] = {}
         self._wrappers: weakref.WeakValueDictionary[Link, PreparedModel] = (
@@ -79,19 +81,19 @@ class Preparer:
         prepared = [self._wrapper(each) if isinstance(each, Link) else each for each in prepared]
         for each in prepared:
             if close_window is not None and isinstance(each, PreparedLoader):
-                each._source.closes_windows = close_window
+                each._close_windows(close_window)
         made = [self._prepared[key][1] for key in new]
         modules = [each.module for each in made if isinstance(each, Link)]
         windows = [each._stepper.window for each in made if isinstance(each, PreparedOptimizer)]
         self._follow_optimizers()
-        self.wiring.take_in(modules, windows)
-        self.job.note_settings([*modules, *(window.optimizer for window in windows)])
+        self.tracker.take_in(modules, windows)
+        self.as_prepared.note([*modules, *(window.optimizer for window in windows)])
         return prepared
 
     def add_average(self, module: nn.Module, decay: float) -> Average:
         if not self._is_in_a_model(module):
             raise ValueError("rt.average takes a model that rt.prepare returned, or a part of one.")
-        means = Means(module, decay, self.wiring.drop_copies)
+        means = Means(module, decay, self.tracker.drop_copies)
         self.job.loop.engine.averages.append(means)
         return means.public
 
@@ -116,7 +118,7 @@ class Preparer:
         staying = [w for w in job.loop.engine.windows if w.optimizer not in gone]
         trained = {parameter for window in staying for parameter in window.parameters()}
         for each in leaving.values():
-            sharded = isinstance(each, Link) and self.wiring.is_sharded(each.module)
+            sharded = isinstance(each, Link) and self.tracker.is_sharded(each.module)
             if sharded and not trained.isdisjoint(each.module.parameters()):
                 raise ValueError(
                     "A prepared optimizer still trains this sharded model. Release both at once."
@@ -127,7 +129,7 @@ class Preparer:
             self._unwrap(each)
         self._prepared = {k: v for k, v in self._prepared.items() if id(v[1]) not in leaving}
         averages[:] = [each for each in averages if self._is_in_a_model(each.model)]
-        self.wiring.join()
+        self.tracker.join()
 
     def check_optimizers(self, accumulate: Accumulate, new: Sequence[Optimizer] = ()) -> None:
         engine = self.job.loop.engine
@@ -167,7 +169,7 @@ class Preparer:
                 raise ValueError("Run one batch through a model with lazy layers before prepare.")
         if modules and not job.models:
             check_patterns(modules, self.options.keep_fp32)
-            self.wiring.passes.check(modules)
+            self.tracker.passes.check(modules)
         optimizers = [each for each in objects if isinstance(each, Optimizer)]
         if optimizers:
             self.check_optimizers(job.loop.accumulate, optimizers)
@@ -177,14 +179,14 @@ class Preparer:
     def _wrap(self, original: Any, split: bool | None) -> Any:
         job, options = self.job, self.options
         if isinstance(original, nn.Module):
-            job.models.append(module := self.wiring.add_model(original))
+            job.models.append(module := self.tracker.add_model(original))
             job.loop.engine.watch.add_model(module, options.speed.compile is not None)
-            link = link_to(module, job, self.wiring, options.upcast_outputs)
+            link = link_to(module, job, self.tracker, options.upcast_outputs)
             self._prepared[id(module)] = (module, link)
             return link
         if isinstance(original, Optimizer):
-            optimizer = PreparedOptimizer(original, job.loop, self.wiring.join)
-            self.wiring.add_windows([optimizer._stepper.window])
+            optimizer = PreparedOptimizer(original, job.loop, self.tracker.join)
+            self.tracker.add_windows([optimizer._stepper.window])
             return optimizer
         if is_scheduler(original):
             job.schedulers.append(PreparedScheduler(original))
@@ -202,7 +204,7 @@ class Preparer:
             module = prepared.module
             job.models[:] = [each for each in job.models if each is not module]
             job.loop.engine.watch.remove_model(module)
-            self.wiring.remove_model(module)
+            self.tracker.remove_model(module)
             prepared.leave_job()
             self._wrappers.pop(prepared, None)
         elif isinstance(prepared, PreparedOptimizer):
@@ -244,7 +246,7 @@ class Preparer:
         del links
         while leaving:
             self._unwrap(leaving.pop())
-        self.wiring.join()
+        self.tracker.join()
         gc.collect()
         held = self._on_all_ranks([ref() is not None for ref in order])
         for ref in itertools.compress(order, held):

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep._arguments import flag, local_path, plain, whole
-from halfstep._checkpoint.job import Job
 from halfstep._data.metrics import gather_for_metrics
+from halfstep._job import Job
 from halfstep._loop import clips
 from halfstep._loop.adapter import Accumulate, LoopAdapter
 from halfstep._loop.in_backward import backward_and_update, updates_in_backward
@@ -48,7 +48,7 @@ Tensors = TypeVar("Tensors", bound=Tensor | Sequence[Tensor] | Mapping[Any, Tens
 
 
 def _with_overloads(prepare: Callable[..., Any]) -> "Prepare":
-    """Type checkers see one signature for each order of objects."""
+    """Type checkers see one signature for each usual order of objects."""
     return cast("Prepare", prepare)
 
 
@@ -181,7 +181,7 @@ class Runtime:
         return unwrap(model)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        self._loop.engine.gathers.loss_is_due = True
+        self._loop.engine.gathers.expect_a_loss()
         return self._backend.autocast()
 
     def checkpoint(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -221,9 +221,9 @@ class Runtime:
             raise TypeError(f"backward takes the loss as a tensor, not {type(loss).__name__}.")
         if loss.numel() != 1 and "gradient" not in options:
             raise ValueError(f"The loss has shape {tuple(loss.shape)}. Take its mean first.")
-        loop, wiring = self._loop, self._preparer.wiring
-        if self._job.unrestored:
-            self._refuse_latecomers()
+        loop, tracker = self._loop, self._preparer.tracker
+        if self._checkpoints is not None:
+            self._checkpoints.refuse_latecomers()
         if last and flag("last", last) and not loop.manual:
             raise ValueError(
                 f"last=True needs Runtime(accumulate='manual'). With accumulate={loop.accumulate}, "
@@ -235,10 +235,10 @@ class Runtime:
                 self.backward(loss, weight, last, **options)
         elif windows and updates_in_backward(windows[0].optimizer):
             backward_and_update(loop.engine, windows[0], loss, weight, options)
-        elif wiring.missed_a_change():
-            # This graph belongs to the model as it was wired, so the change waits until it has run.
+        elif tracker.missed_a_change():
+            # This graph belongs to the model as it was, so the change waits until it has run.
             loop.backward(loss, weight, False, options)
-            wiring.join()
+            tracker.join()
         else:
             loop.backward(loss, weight, bool(last) if loop.manual else None, options)
 
@@ -419,7 +419,13 @@ class Runtime:
 
         with self._checkpointer() as checkpointer:
             checkpointer.wait()
-            return load_weights(self._job, unwrap(model), local_path(path), flag("strict", strict))
+            return load_weights(
+                self._job,
+                checkpointer.base,
+                unwrap(model),
+                local_path(path),
+                flag("strict", strict),
+            )
 
     def close(self) -> None:
         """Finish a background save and leave the other ranks. Exiting does so too."""
@@ -432,20 +438,17 @@ class Runtime:
             optional(self._backend, "close")()
             self._backend.collectives.close()
 
-    def _refuse_latecomers(self) -> None:
-        from halfstep._checkpoint import latecomers
-
-        latecomers.refuse(self._job)
-
     @contextmanager
     def _checkpointer(self) -> Iterator["Checkpointer"]:
         from halfstep._checkpoint.checkpointer import Checkpointer
 
-        refresh = self._preparer.wiring.refresh
+        refresh = self._preparer.tracker.refresh
         with torch.inference_mode(False):  # what these make has to train afterwards
             self._loop.engine.catch_up()
             refresh()
-        self._checkpoints = self._checkpoints or Checkpointer(self._job, refresh)
+        self._checkpoints = self._checkpoints or Checkpointer(
+            self._job, self._preparer.as_prepared, refresh
+        )
         with optional(self._backend, "during_checkpoint")():
             yield self._checkpoints
 

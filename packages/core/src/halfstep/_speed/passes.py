@@ -17,7 +17,7 @@ from halfstep._speed.options import Speed
 from halfstep.backends._shard_options import parse_shard
 
 
-class Passes:
+class SpeedPasses:
     def __init__(self, speed: Speed, backend: Backend, shard: Any, watch: Watch) -> None:
         if speed.graphs:
             if (make_recorder := optional(backend, "graph_recorder")) is None:

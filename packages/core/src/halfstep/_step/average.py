@@ -1,5 +1,6 @@
 """A moving average of a model's weights, in fp32 whatever their own dtype."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep._errors import HalfstepError
 from halfstep._gradients import Number
 from halfstep._shards import local_part, placed_like, plain_part
+from halfstep._step.numbers import Numbers, Truth, where
+from halfstep._step.window import Window
 
 
 class Average:
@@ -72,6 +76,16 @@ class Means:
                 own_rate: Any = rate.to(mean) if isinstance(rate, Tensor) else rate
                 local_part(mean).lerp_(_values(parameter).to(mean.dtype), own_rate)
 
+    def by_name(self) -> dict[str, Tensor]:
+        return {key: self.of[p] for key, p in self.model.named_parameters() if p in self.of}
+
+    def load(self, saved: Mapping[str, Any], read: Callable[..., Tensor]) -> Callable[[], None]:
+        """`read(mean, parameter)` gives a saved one as a tensor. Returns the way back."""
+        undo = functools.partial(setattr, self, "of", self.of)
+        named = self.model.named_parameters()
+        self.of = {p: read(saved[key], p) for key, p in named if key in saved}
+        return undo
+
     def put(self, values: Mapping[Tensor, Tensor]) -> None:
         self.drop_copies()
         for parameter, value in values.items():
@@ -83,6 +97,31 @@ class Means:
         pairs = ((successors.get(old, old), mean) for old, mean in self.of.items())
         self.of = {p: follow(mean, p) for p, mean in pairs if p in own and p.shape == mean.shape}
         self._elsewhere = set()
+
+
+class Averages(list[Means]):
+    """All those of a job."""
+
+    def begin(self, window: Window) -> None:
+        self.require_own_weights("An update")
+        for means in self:
+            means.begin(window.parameters())
+
+    def move(self, window: Window, applies: Truth, numbers: Numbers) -> None:
+        for means in self:
+            rate = where(applies, numbers.operand(1 - means.public.decay), 0.0)
+            means.move(window.parameters(), rate)
+
+    def applied(self) -> dict[Tensor, Tensor]:
+        """The parameters that hold an average for now, and its values before any rounding."""
+        return {p: mean for each in self if each.applied for p, mean in each.of.items()}
+
+    def require_own_weights(self, action: str) -> None:
+        if any(means.applied for means in self):
+            raise HalfstepError(
+                f"{action} cannot happen inside average.applied(), where the model lacks its own "
+                "weights. Move it out of that block. To write the average, use rt.export."
+            )
 
 
 def _values(parameter: Tensor) -> Tensor:

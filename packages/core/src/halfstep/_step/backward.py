@@ -1,169 +1,146 @@
-"""What surrounds one call of `loss.backward`."""
+"""Calls `loss.backward`: arms the reducers, drops what weighs 0, and adds bf16 rightly."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from halfstep._bf16.rounding import Rounding, is_dense_bf16
-from halfstep._protocols import optional
-from halfstep._step.numbers import Truth
+from halfstep._gradients import Number
+from halfstep._protocols import Backend, Reducer, optional
+from halfstep._step import backward_hooks as hooks
+from halfstep._step.gathers import Gathers
+from halfstep._step.numbers import Numbers, Truth, is_known
+from halfstep._step.settings import Settings
+from halfstep._step.update import Updater
 from halfstep._step.window import Window
 
 
-def nodes_behind(
-    tensors: Iterable[Tensor], stop: Callable[[Any], bool] = lambda node: False
-) -> Iterator[Any]:
-    """The autograd nodes that led to the tensors, as far as those at which to `stop`."""
-    return _nodes_from([tensor.grad_fn for tensor in tensors], stop)
+class Backward:
+    def __init__(
+        self,
+        backend: Backend,
+        windows: list[Window],
+        numbers: Numbers,
+        gathers: Gathers,
+        updater: Updater,
+    ) -> None:
+        self._backend, self._windows, self._numbers = backend, windows, numbers
+        self._gathers, self._updater = gathers, updater
+        self._overwrites_gradients = optional(backend, "overwrites_gradients")
+        self._during_backward = optional(backend, "during_backward")
+        self.plain = hooks.PlainBackwards(self._during_backward)
+        self._unclaimed: list[Tensor] = []
+        self._reducers: list[Reducer] = []
+        self._one_model, self.always_reducing = True, False
+        self.count = 0
+        """How many it has run, which keys the noise with which bf16 gradients add up."""
 
+    def connect(self, reducers: list[Reducer], one_model: bool) -> None:
+        self._reducers, self._one_model = reducers, one_model
+        self.always_reducing = any(optional(each, "always_reduces") for each in reducers)
 
-def _nodes_from(waiting: list[Any], stop: Callable[[Any], bool]) -> Iterator[Any]:
-    seen: set[Any] = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            yield node
-            if not stop(node):
-                waiting += [earlier for earlier, _ in node.next_functions]
+    def expect(self, parameters: list[Tensor]) -> None:
+        """Their gradients are to add up rightly, though their optimizer may not be known yet."""
+        self._unclaimed = parameters
 
+    def count_from(self, count: int) -> None:
+        self.count = count
 
-def starts_another_backward(loss: Tensor) -> bool:
-    """Reentrant checkpointing does, and can then finish one parameter's gradient twice."""
-    return any(map(_is_checkpoint, nodes_behind([loss])))
+    def run(
+        self,
+        settings: Settings,
+        loss: Tensor,
+        weight: Number,
+        last: bool,
+        gathers: Sequence[Any],
+        options: Mapping[str, Any],
+    ) -> list[Window]:
+        """Returns the windows that it reached."""
+        copying = hooks.copying_new_gradients if self._overwrites_gradients() else nullcontext
+        self.plain.by_the_engine = True
+        try:
+            with self._during_backward(), copying(self._windows):
+                reached = self._run(settings, loss, weight, last, gathers, options)
+        finally:
+            self.plain.by_the_engine = False
+        self.count += 1
+        self._gathers.expect_a_loss(
+            bool(options.get("retain_graph") or options.get("create_graph"))
+        )
+        return reached
 
-
-def _is_checkpoint(node: Any) -> bool:
-    return "Checkpoint" in type(node).__name__
-
-
-@contextmanager
-def dropping_gradients(counts: Truth, slots: Iterable[Any]) -> Iterator[None]:
-    """Drop a backward's gradients unless it `counts`: a factor of 0 does not cancel a NaN."""
-    hook: Any = functools.partial(_select, counts)
-    with ExitStack() as stack:
-        for slot in slots:
-            if getattr(slot, "requires_grad", True):
-                stack.callback(slot.register_hook(hook).remove)
-        yield
-
-
-@contextmanager
-def without_gradients_from(nodes: Iterable[Any]) -> Iterator[None]:
-    """Surrounds a backward, in which these nodes get zeros."""
-
-    def hook(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-        return tuple(_select(False, gradient) for gradient in gradients)
-
-    with ExitStack() as stack:
-        for node in nodes:
-            stack.callback(node.register_prehook(hook).remove)
-        yield
-
-
-class PlainBackwards:
-    """Gives a plain `loss.backward()` what the backend puts around those that the engine runs.
-
-    Autograd resets a thread's state after each node, so each node enters that context itself.
-    """
-
-    def __init__(self, during_backward: Callable[[], Any]) -> None:
-        self._during_backward = during_backward
-        self.by_the_engine = False
-
-    def cover(self, node: Any) -> None:
-        if node is None or self in node.metadata:
-            return
-        node.metadata[self] = entered = []
-        earlier = node.next_functions  # A hook that held its own node would keep the graph alive.
-
-        def enter(_: object) -> None:
-            if not self.by_the_engine:
-                for each, _ in earlier:
-                    if each is not None and each.next_functions:
-                        self.cover(each)
-                entered.append(self._during_backward())
-                entered[-1].__enter__()
-
-        def leave(*_: object) -> None:
-            if entered:
-                entered.pop().__exit__(None, None, None)
-
-        node.register_prehook(enter)
-        node.register_hook(leave)
-
-
-@contextmanager
-def dropping_afterwards(counts: Tensor, slots: Iterable[Any], rounding: Rounding) -> Iterator[None]:
-    """The same in one call of the kernels, for slots that hold no earlier gradient."""
-    yield
-    dense = []
-    for slot in slots:
-        if (gradient := slot.grad) is not None and is_dense_bf16(gradient):
-            dense.append(gradient)
+    def _run(
+        self,
+        settings: Settings,
+        loss: Tensor,
+        weight: Number,
+        last: bool,
+        gathers: Sequence[Any],
+        options: Mapping[str, Any],
+    ) -> list[Window]:
+        windows, several = self._windows, len(self._windows) > 1
+        # If this weight alone decides on the update, a skip drops the gradients for free.
+        decides = not (settings.weighted or several)
+        if decides and (weight != 0 if is_known(weight) else self._numbers.readable):
+            counts: Truth = True
         else:
-            slot.grad = _select(counts, gradient)
-    rounding.clear_if(~counts, dense)
+            counts = self._numbers.operand(weight) > 0
+        if counts is True and not (several or self._reducers or settings.bf16_weights):
+            loss.backward(**options)
+            return windows
+        before = [window.fingerprint_of_used() for window in windows] if several else []
+        adds_nothing = counts is False and not gathers
+        unused = {w: hooks.without_gradients(w) for w in windows} if adds_nothing else {}
+        # A reduction could start before a gather's backward on one rank, and after it on another.
+        alone = last and self._one_model and not (gathers or hooks.starts_another_backward(loss))
+        with ExitStack() as stack:
+            for reducer in self._reducers:
+                stack.enter_context(reducer.during_backward(last, alone))
+            if self._gathers.in_use:
+                stack.enter_context(self._gathers.during_backward())
+            if counts is not True and gathers:
+                stack.enter_context(hooks.dropping_own_gradients(counts, loss, gathers))
+            with self._collecting(
+                settings.bf16_weights, True if gathers else counts, overlaps=alone
+            ):
+                loss.backward(**options)
+            if several:
+                pairs = zip(windows, before, strict=True)
+                windows = [window for window, was in pairs if window.fingerprint_of_used() != was]
+            for window, parameters in unused.items():
+                hooks.leave_without_gradients(window, parameters)
+        return windows
 
+    def rounding(self, purpose: str) -> Rounding:
+        """Its noise differs from backward to backward, and from stream to stream."""
+        return Rounding(self._updater.kernels, purpose, self._gathers.ranks.rank, self.count)
 
-@contextmanager
-def dropping_own_gradients(counts: Truth, loss: Tensor, gathers: Sequence[Any]) -> Iterator[None]:
-    """Like `dropping_gradients`, but let through what other ranks' losses send to the gathers."""
-    shared = set(_nodes_from(list(gathers), lambda node: False))
+    def _collecting(self, rounds: bool, counts: Truth, overlaps: bool) -> ExitStack:
+        """Surrounds a backward: drops its gradients unless it `counts`, and adds those in bf16.
 
-    def is_exit(node: Any) -> bool:
-        return node in shared or not node.next_functions or _is_checkpoint(node)
-
-    def hook(gradients: Sequence[Tensor | None], _: Any) -> tuple[Tensor | None, ...]:
-        return tuple(_select(counts, gradient) for gradient in gradients)
-
-    with ExitStack() as stack:
-        for node in set(nodes_behind([loss], stop=shared.__contains__)) - shared:
-            if any(earlier is not None and is_exit(earlier) for earlier, _ in node.next_functions):
-                stack.callback(node.register_hook(hook).remove)
-        yield
-
-
-@contextmanager
-def copying_new_gradients(windows: Sequence[Window]) -> Iterator[None]:
-    """Autograd keeps a parameter's first gradient where it was made, and adds later ones to it."""
-    empty: list[Any] = [*{s: None for w in windows for s in w.slots() if s.grad is None}]
-    yield
-    if filled := [slot for slot in empty if type(slot.grad) is Tensor]:
-        copies = torch._foreach_mul([slot.grad for slot in filled], 1.0)
-        for slot, copy in zip(filled, copies, strict=True):
-            slot.grad = copy
-
-
-def without_gradients(window: Window) -> list[Tensor]:
-    placeholders = window.placeholders()
-    return [
-        p
-        for p in window.parameters()
-        if (p.grad is None or p in placeholders)
-        and (p not in window.hidden or window.hidden[p].grad is None)
-    ]
-
-
-def leave_without_gradients(window: Window, parameters: list[Tensor]) -> None:
-    """Take back the zeros of a dropped backward, with which momentum and decay would go on."""
-    for parameter in parameters:
-        window.hidden.get(parameter, parameter).grad = None
-    for reducer in window.reducers:
-        optional(reducer, "placeholders")().update(reducer.hidden_slots().keys() & parameters)
-
-
-def _select(counts: Truth, gradient: Tensor | None) -> Tensor | None:
-    if gradient is None:
-        return None
-    if not isinstance(counts, Tensor):
-        return gradient if counts else torch.zeros_like(gradient)
-    counts = counts.to(gradient.device)
-    if gradient.is_sparse:
-        gradient = gradient.clone()
-        gradient._values().masked_fill_(~counts, 0.0)
-        return gradient
-    return torch.where(counts, gradient, 0.0)
+        If a reduction `overlaps` the backward, it needs each gradient as soon as that is made.
+        """
+        stack, windows = ExitStack(), self._windows
+        shards = {p: None for window in windows for p in window.hidden}
+        # Where launches cost nothing, or whole gradients are dear, memory counts for more.
+        launches_count = self._numbers.asynchronous and not self._backend.lazy
+        at_once = rounds and launches_count and not (overlaps or shards)
+        adding: dict[Tensor, Any] = {p: p for p in self._unclaimed}
+        adding |= {p: w.hidden.get(p, p) for w in windows for p in w.parameters()} if rounds else {}
+        late = {p: None for p in adding if at_once and is_dense_bf16(p)}
+        if counts is not True:
+            slots = {s: None for window in windows for s in window.slots() if s not in late}
+            stack.enter_context(hooks.dropping_gradients(counts, slots))
+        if at_once:
+            stack.enter_context((rounding := self.rounding("backward")).adding_after(late))
+            if counts is not True:
+                counts = self._numbers.tensor(counts) > 0
+                stack.enter_context(hooks.dropping_afterwards(counts, late, rounding))
+        elif rounds:
+            stack.enter_context(self.rounding("backward").adding_during(adding.values()))
+            # Replicas of a shard must round alike, so this noise is the same on all ranks.
+            shared = Rounding(self._updater.kernels, "shards", self.count)
+            stack.enter_context(shared.adding_after(shards if self.always_reducing else ()))
+        return stack

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from halfstep._protocols import optional
 from halfstep._step.engine import Engine
-from halfstep._step.window import NOTHING, Tally
+from halfstep._step.window import NOTHING, Totals
 
 State = Mapping[str, Any]
 Read = Callable[..., Any]
@@ -45,7 +45,7 @@ def deal(
         factors = [to_ours * to_weights * _worth(rank, index, len(ranks), read) for rank in ranks]
         dealt: dict[str, Any] = dict(saved[0], unscaled=None, placeholders=[])
         dealt["reached"] = any(each["reached"] for each in saved)
-        dealt["spoiled"] = min(each.get("spoiled", 0.0) for each in saved)
+        dealt["spoiled"] = min(each["spoiled"] for each in saved)
         if ends_micro_batches:
             ended, current, dealt["reached"] = whole, NOTHING, False
         stays_sharded = any(optional(each, "always_reduces") for each in window.reducers)
@@ -67,19 +67,19 @@ def deal(
             if ended.micro_batches >= size:
                 note += ". It is full, and will still take the next micro-batch"
             notes.append(note + ", at the mean weight of the others" * (share_per_weight != 1))
-        for key, tally in ("ended", ended), ("current", current):
-            weight, loss = tally.weight / world_size, tally.loss / world_size
-            dealt[key] = Tally(
-                tally.micro_batches, weight, weight * share_per_weight, loss
+        for key, totals in ("ended", ended), ("current", current):
+            weight, loss = totals.weight / world_size, totals.loss / world_size
+            dealt[key] = Totals(
+                totals.micro_batches, weight, weight * share_per_weight, loss
             )._asdict()
         windows.append(dealt)
     return {**ranks[0], "unit": unit, "unit_is_shared": True, "windows": windows}
 
 
 def _total(saved: Sequence[State], key: str, read: Read) -> Any:
-    """A tally of all ranks, with one rank's count."""
-    sums = (sum(float(read(each[key][name])) for each in saved) for name in Tally._fields[1:])
-    return Tally(saved[0][key]["micro_batches"], *sums)
+    """The totals of all ranks, with one rank's count."""
+    sums = (sum(float(read(each[key][name])) for each in saved) for name in Totals._fields[1:])
+    return Totals(saved[0][key]["micro_batches"], *sums)
 
 
 def _worth(rank: State, index: int, world_size: int, read: Read) -> float:

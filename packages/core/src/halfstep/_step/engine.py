@@ -1,29 +1,23 @@
-"""One whole step: add losses to a window, and close it.
-
-`add` runs a backward. `close` reduces the gradients, takes one verdict for all ranks, clips and
-updates. Once that verdict is on the host, `_record` counts the update and moves the loss scale.
-"""
+"""One whole step. `Engine.add` takes a loss to gradients, and `Engine.close` those to weights."""
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep._bf16.rounding import Rounding, is_dense_bf16
 from halfstep._divergence.watch import Watch
-from halfstep._errors import HalfstepError
 from halfstep._gradients import Gradients, Number, norm
-from halfstep._protocols import Backend, Reducer, Scaler, optional
+from halfstep._protocols import Backend, Reducer, Scaler
 from halfstep._ranks.layout import Layout
-from halfstep._step import backward
-from halfstep._step.average import Means
+from halfstep._step.average import Averages
+from halfstep._step.backward import Backward
 from halfstep._step.gathers import Gathers
-from halfstep._step.numbers import Numbers, Truth, is_known, nonzero, where
+from halfstep._step.numbers import Numbers, is_known, nonzero, where
+from halfstep._step.settings import Settings
 from halfstep._step.statistics import Statistics
 from halfstep._step.units import Units
 from halfstep._step.update import Route, Updater
@@ -34,19 +28,7 @@ from halfstep._step.verdict import (
     Verdict,
     dropped_backward,
 )
-from halfstep._step.window import NOTHING, Held, Phase, Tally, Unscaled, Window, clear
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    size: int
-    """How many micro-batches a window is expected to have. Any other number is as exact."""
-    weighted: bool
-    """Whether an update can have several parts. If not, a weight matters only if it is 0."""
-    max_grad_norm: float | None
-    guard: bool
-    bf16_weights: bool = False
-    """Whether bf16 parameters, their gradients and their state are rounded stochastically."""
+from halfstep._step.window import NOTHING, Held, Phase, Totals, Unscaled, Window, clear
 
 
 class Engine:
@@ -64,16 +46,9 @@ class Engine:
         self.gathers = Gathers(self.streams, backend.device)
         self.statistics = Statistics()
         self.watch = Watch(backend)
-        self.averages: list[Means] = []
-        self._unclaimed: list[Tensor] = []
+        self.averages = Averages()
         self.updater = Updater(backend, self.numbers, settings.bf16_weights)
-        self._overwrites_gradients = optional(backend, "overwrites_gradients")
-        self._during_backward = optional(backend, "during_backward")
-        self.plain_backwards = backward.PlainBackwards(self._during_backward)
-        self._one_model = True
-        self._always_reducing = False
-        self.backwards = 0
-        """How many it has run, which keys the noise with which bf16 gradients add up."""
+        self.backward = Backward(backend, self.windows, self.numbers, self.gathers, self.updater)
         self.torn = False
         """Whether an update or a backward was cut off at a point that no run could go on from."""
 
@@ -104,36 +79,30 @@ class Engine:
             self.watch.loss(loss)
         # Gradients that are set aside would miss a reduction that starts now.
         last = last and bool(self.reducers) and all(w.set_aside is None for w in windows)
-        tally = self.tally(loss, weight, options.get("gradient"))
+        totals = self.totals(loss, weight, options.get("gradient"))
         if settings.weighted:
             self.units.follow(
-                weight, settings.size, shared=last or bool(gathers) or self._always_reducing
+                weight, settings.size, shared=last or bool(gathers) or self.backward.always_reducing
             )
         plain = self.plain
-        factor = tally.share if plain else self.units.loss_factor(tally.share, settings.size)
+        factor = totals.share if plain else self.units.loss_factor(totals.share, settings.size)
         scaled = self.numbers.times(loss, factor)
 
-        copying = backward.copying_new_gradients if self._overwrites_gradients() else nullcontext
-        self.plain_backwards.by_the_engine = True
         try:
-            with self._during_backward(), copying(windows):
-                reached = self._backward(scaled, weight, last, gathers, options)
+            reached = self.backward.run(settings, scaled, weight, last, gathers, options)
         except BaseException as error:
-            self._drop_failed_backward(reduced=last or self._always_reducing)
+            self._drop_failed_backward(reduced=last or self.backward.always_reducing)
             self.torn = not isinstance(error, Exception) and any(
                 w.ended != NOTHING for w in windows if w.spoiled
             )
             raise
-        finally:
-            self.plain_backwards.by_the_engine = False
-        self.backwards, self.torn = self.backwards + 1, False
-        self.gathers.loss_is_due = bool(options.get("retain_graph") or options.get("create_graph"))
+        self.torn = False
         for window in windows:
             if not window.reached:
-                window.current, window.reached = tally, window in reached
+                window.current, window.reached = totals, window in reached
             elif window in reached:
-                combine = Tally.plus if separate else Tally.with_another_loss
-                window.current = combine(window.current, tally)
+                combine = Totals.plus if separate else Totals.with_another_loss
+                window.current = combine(window.current, totals)
             if not plain:
                 window.fingerprint = window.take_fingerprint()
         return reached
@@ -141,7 +110,7 @@ class Engine:
     def end_micro_batch(self, window: Window) -> None:
         self._need_the_scale()
         window.ended = window.ended.plus(
-            window.current if window.current.micro_batches else Tally(1)
+            window.current if window.current.micro_batches else Totals(1)
         )
         window.forget_micro_batch()
         window.last_step = StepResult(self.scaler.get_scale())
@@ -153,11 +122,13 @@ class Engine:
 
         An `objection` is raised in place of an update, and does not concern a skip.
         """
+        guard, limit = self.settings.guard, self.settings.max_grad_norm
         self._need_the_scale()
         window.catch_up()  # the scheduler may owe a tick for the last update
         if self.averages:
-            self.begin_averages(window)
-        guard, limit = self.settings.guard, self.settings.max_grad_norm
+            self.averages.begin(window)
+
+        # 1. Average the ranks' gradients, and measure their norm, weight and loss.
         verdict, gradients = self.judge(window)
         own_weight, route = window.spoiled or window.ended.weight, self.updater.route(window)
         self.reopen(window)  # now, so that a loop which catches the optimizer's error can go on
@@ -165,6 +136,7 @@ class Engine:
         if objection and not self._read(verdict).reason_to_skip(guard):
             raise objection
 
+        # 2. Decide whether to skip. Where the device can decide, the host does not wait for it.
         if self.backend.dry_run() or not self._may_skip(own_weight, verdict):
             reason = None
         elif is_known(verdict.weight) and verdict.weight <= 0:
@@ -175,12 +147,18 @@ class Engine:
         else:
             verdict = self._read(verdict)
             reason = verdict.reason_to_skip(guard)
+
+        # 3. Update. One factor undoes the loss scale, divides by the weight and clips.
         if reason is None:
             closure = (lambda: verdict.loss / nonzero(verdict.weight),) if give_loss else ()
             self.torn = True
             self.updater.step(route, gradients, verdict.factor(limit), *closure)
             self.torn = False
+
+        # 4. Move the averages and the loss scale, and count the update or the skip.
         self.finish(window, verdict, reason)
+
+    # Its parts
 
     def judge(self, window: Window) -> tuple[Verdict, Gradients]:
         """Reduce the window's gradients and measure them, in one pass and with no read."""
@@ -212,7 +190,7 @@ class Engine:
         """End a window whose verdict is known. `backed_off`: the scale has moved for it."""
         window.last_step = StepResult(self.scaler.get_scale())
         if self.averages and reason is None:
-            self._move_averages(window, True)
+            self.averages.move(window, True, self.numbers)
         try:
             self._record(window, window.last_step, verdict, reason, backed_off)
         finally:
@@ -253,7 +231,7 @@ class Engine:
         read = self.numbers.read_later(verdict)
         applies: Any = verdict.applies(guard)
         undo = self.updater.step_if(applies, route, gradients, verdict.factor(limit))
-        self._move_averages(window, applies)
+        self.averages.move(window, applies, self.numbers)
         self.statistics.mend()
         result = StepResult(self.scaler.get_scale(), window.catch_up)
 
@@ -283,106 +261,10 @@ class Engine:
         for window in self.windows:
             window.catch_up()
 
-    # Moving averages
-
-    def begin_averages(self, window: Window) -> None:
-        self.require_own_weights("An update")
-        for means in self.averages:
-            means.begin(window.parameters())
-
-    def _move_averages(self, window: Window, applies: Truth) -> None:
-        for means in self.averages:
-            rate = where(applies, self.numbers.operand(1 - means.public.decay), 0.0)
-            means.move(window.parameters(), rate)
-
-    def applied_averages(self) -> dict[Tensor, Tensor]:
-        """The parameters that hold an average for now, and its values before any rounding."""
-        return {p: mean for each in self.averages if each.applied for p, mean in each.of.items()}
-
-    def require_own_weights(self, action: str) -> None:
-        if any(means.applied for means in self.averages):
-            raise HalfstepError(
-                f"{action} cannot happen inside average.applied(), where the model lacks its own "
-                "weights. Move it out of that block. To write the average, use rt.export."
-            )
-
-    # Its parts
-
-    def tally(self, loss: Tensor, weight: Number, gradient: Tensor | None = None) -> Tally:
+    def totals(self, loss: Tensor, weight: Number, gradient: Tensor | None = None) -> Totals:
         value = loss.detach() if gradient is None else (loss.detach() * gradient.detach()).sum()
         share = weight if self.settings.weighted else where(weight > 0, 1.0, 0.0)
-        return Tally(1, weight, share, self.numbers.weighed(value, weight))
-
-    def _backward(
-        self,
-        loss: Tensor,
-        weight: Number,
-        last: bool,
-        gathers: Sequence[Any],
-        options: Mapping[str, Any],
-    ) -> list[Window]:
-        windows, several = self.windows, len(self.windows) > 1
-        # If this weight alone decides on the update, a skip drops the gradients for free.
-        decides = not (self.settings.weighted or several)
-        if decides and (weight != 0 if is_known(weight) else self.numbers.readable):
-            counts: Truth = True
-        else:
-            counts = self.numbers.operand(weight) > 0
-        if counts is True and not (several or self.reducers or self.settings.bf16_weights):
-            loss.backward(**options)
-            return windows
-        before = [window.fingerprint_of_used() for window in windows] if several else []
-        adds_nothing = counts is False and not gathers
-        unused = {w: backward.without_gradients(w) for w in windows} if adds_nothing else {}
-        # A reduction could start before a gather's backward on one rank, and after it on another.
-        alone = last and self._one_model and not (gathers or backward.starts_another_backward(loss))
-        with ExitStack() as stack:
-            for reducer in self.reducers:
-                stack.enter_context(reducer.during_backward(last, alone))
-            if self.gathers.in_use:
-                stack.enter_context(self.gathers.during_backward())
-            if counts is not True and gathers:
-                stack.enter_context(backward.dropping_own_gradients(counts, loss, gathers))
-            with self._collecting(True if gathers else counts, overlaps=alone):
-                loss.backward(**options)
-            if several:
-                pairs = zip(windows, before, strict=True)
-                windows = [window for window, was in pairs if window.fingerprint_of_used() != was]
-            for window, parameters in unused.items():
-                backward.leave_without_gradients(window, parameters)
-        return windows
-
-    def _rounding(self, purpose: str) -> Rounding:
-        """Its noise differs from backward to backward, and from stream to stream."""
-        return Rounding(self.updater.kernels, purpose, self.streams.rank, self.backwards)
-
-    def _collecting(self, counts: Truth, overlaps: bool) -> ExitStack:
-        """Surrounds a backward: drops its gradients unless it `counts`, and adds those in bf16.
-
-        If a reduction `overlaps` the backward, it needs each gradient as soon as that is made.
-        """
-        stack, windows, rounds = ExitStack(), self.windows, self.settings.bf16_weights
-        shards = {p: None for window in windows for p in window.hidden}
-        # Where launches cost nothing, or whole gradients are dear, memory counts for more.
-        launches_count = self.numbers.asynchronous and not self.backend.lazy
-        at_once = rounds and launches_count and not (overlaps or shards)
-        adding: dict[Tensor, Any] = {p: p for p in self._unclaimed}
-        adding |= {p: w.hidden.get(p, p) for w in windows for p in w.parameters()} if rounds else {}
-        late = {p: None for p in adding if at_once and is_dense_bf16(p)}
-        if counts is not True:
-            slots = {s: None for window in windows for s in window.slots() if s not in late}
-            stack.enter_context(backward.dropping_gradients(counts, slots))
-        if at_once:
-            stack.enter_context((rounding := self._rounding("backward")).adding_after(late))
-            if counts is not True:
-                counts = self.numbers.tensor(counts) > 0
-                stack.enter_context(backward.dropping_afterwards(counts, late, rounding))
-        elif rounds:
-            stack.enter_context(self._rounding("backward").adding_during(adding.values()))
-            # Replicas of a shard must round alike, so this noise is the same on all ranks.
-            shared = Rounding(self.updater.kernels, "shards", self.backwards)
-            stack.enter_context(shared.adding_after(shards if self._always_reducing else ()))
-        return stack
+        return Totals(1, weight, share, self.numbers.weighed(value, weight))
 
     def _reduce(self, window: Window) -> None:
         if window.reducers:
@@ -391,8 +273,8 @@ class Engine:
                 reducer.reduce()
             self.note_gradients(self.windows)
 
-    def _measure(self, window: Window, gradients: Gradients | None) -> tuple[Any, Tally]:
-        """The gradients' norm and the window's tally, over all ranks and equal on each."""
+    def _measure(self, window: Window, gradients: Gradients | None) -> tuple[Any, Totals]:
+        """The gradients' norm and the window's totals, over all ranks and equal on each."""
         device, ranks = self.backend.device, self.backend.collectives
         own = window.ended.plus(window.current)
         if window.spoiled and self.can_skip_together:
@@ -404,7 +286,7 @@ class Engine:
             own = NOTHING  # its group's first rank counts it
         terms = torch.stack([self.numbers.tensor(n) for n in (square, own.weight, own.loss)])
         square, weight, loss = ranks.all_reduce(terms, "sum")
-        return (None if gradients is None else square.sqrt()), Tally(1, weight, weight, loss)
+        return (None if gradients is None else square.sqrt()), Totals(1, weight, weight, loss)
 
     # Other things that can happen to a window
 
@@ -440,7 +322,10 @@ class Engine:
     def spoil(self, window: Window, cause: float) -> None:
         """It holds gradients that must not train and cannot be taken out, so it will be skipped."""
         clear(window.slots(), set_to_none=True)
-        window.ended, window.current = Tally(window.ended.micro_batches), Tally(int(window.reached))
+        window.ended, window.current = (
+            Totals(window.ended.micro_batches),
+            Totals(int(window.reached)),
+        )
         window.unscaled, window.fingerprint = None, 0
         window.spoiled = min(cause, window.spoiled)
 
@@ -455,12 +340,15 @@ class Engine:
             elif changed:
                 self.discard(window, set_to_none=True)
 
+    def mark_torn(self) -> None:
+        self.torn = True
+
     def count_plain_backward(self, window: Window) -> None:
         """Take gradients that did not come from `add`, which is exact while `plain`."""
         if window.spoiled and window.take_fingerprint():
             window.spoiled = 0.0
         loss = window.current.loss if window.reached else math.nan
-        window.current, window.reached = Tally(1, 1.0, 1.0, loss), True
+        window.current, window.reached = Totals(1, 1.0, 1.0, loss), True
 
     def set_aside(self, window: Window) -> None:
         """Keep the window's gradients apart from those of backwards that may be strays."""
@@ -474,7 +362,7 @@ class Engine:
         if not keep_new:
             clear(window.slots(), set_to_none=True)
             window.forget_micro_batch()
-        add = self._rounding("take back").add if self.settings.bf16_weights else torch.add
+        add = self.backward.rounding("take back").add if self.settings.bf16_weights else torch.add
         for slot, held in (window.set_aside or {}).items():
             new = slot.grad
             slot.grad = held.grad if new is None or held.grad is None else add(held.grad, new)
@@ -500,10 +388,6 @@ class Engine:
         self.windows.append(Window(optimizer, StepResult(self.scaler.get_scale())))
         return self.windows[-1]
 
-    def expect(self, parameters: list[Tensor]) -> None:
-        """Their gradients are to add up rightly, though their optimizer may not be known yet."""
-        self._unclaimed = parameters
-
     def clip_to(self, limit: float | None) -> None:
         self.settings = dataclasses.replace(self.settings, max_grad_norm=limit)
 
@@ -523,8 +407,7 @@ class Engine:
                 parameter: slot for parameter, slot in slots if parameter in parameters
             }
         self.reducers = list(dict.fromkeys(each for own in reducers.values() for each in own))
-        self._one_model = one_model
-        self._always_reducing = any(optional(each, "always_reduces") for each in self.reducers)
+        self.backward.connect(self.reducers, one_model)
 
     def resize(self, size: int, weighted: bool) -> None:
         """Only between windows."""

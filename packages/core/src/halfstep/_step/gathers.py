@@ -19,7 +19,7 @@ from halfstep._protocols import Collectives
 from halfstep._ranks.exchange import exchange
 from halfstep._ranks.gather import Gather, Send
 from halfstep._ranks.leaves import TensorOutline, is_samples, named_leaves
-from halfstep._step.backward import nodes_behind
+from halfstep._step.backward_hooks import nodes_behind
 from halfstep._tree import map_named, tensors_in
 
 
@@ -35,8 +35,11 @@ class Gathers:
         """During `rt.backward`, the numbers of the gathers that it could see."""
         self._stand_ins: dict[int, Tensor] = {}
         """A zero that depends on the gather, for each to which this rank gave no rows."""
-        self.loss_is_due = True
+        self._loss_is_due = True
         """False from a backward that frees its graph until the next forward."""
+
+    def expect_a_loss(self, due: bool = True) -> None:
+        self._loss_is_due = due
 
     def gather(self, x: Any, pad: float | None, filler: bool) -> Any:
         self.in_use = self.ranks.world_size > 1
@@ -45,7 +48,7 @@ class Gathers:
 
     def kept_out_of_losses(self, gathered: Any, x: Any) -> Any:
         """`gathered`, which lacks the gradient of `x`, made so that a backward through it fails."""
-        tensors = tensors_in(x) if self.loss_is_due and torch.is_grad_enabled() else ()
+        tensors = tensors_in(x) if self._loss_is_due and torch.is_grad_enabled() else ()
         if not any(each.requires_grad for each in tensors):
             return gathered
         attached = {name for name, leaf in named_leaves(x, is_samples).items() if _attached(leaf)}

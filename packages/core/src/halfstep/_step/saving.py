@@ -1,4 +1,4 @@
-"""The engine's state on one rank, as tensors and plain values. `docs/checkpoints.md` names them."""
+"""The engine's state on one rank, as tensors and plain values. `docs/format.md` names them."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ from halfstep._protocols import optional
 from halfstep._step.conversion import deal
 from halfstep._step.engine import Engine
 from halfstep._step.verdict import restored_result
-from halfstep._step.window import Held, Phase, Tally, Unscaled, Window
+from halfstep._step.window import Held, Phase, Totals, Unscaled, Window
 
 
 class Saved(Protocol):
@@ -37,7 +37,7 @@ def capture(engine: Engine) -> dict[str, Any]:
         "scale": engine.scaler.get_scale() if units.scaling else None,
         "unit": units.unit,
         "unit_is_shared": units.unit_is_shared,
-        "backwards": engine.backwards,
+        "backwards": engine.backward.count,
         "overflowed": units.overflowed,
         "statistics": engine.statistics.state(),
         "windows": [_capture(engine, window) for window in engine.windows],
@@ -98,7 +98,7 @@ def restore(engine: Engine, saved: Saved, ends_micro_batches: bool) -> list[str]
 
     on_device = functools.partial(saved.read, device=engine.backend.device)
     units.unit, units.overflowed = on_device(state["unit"]), state["overflowed"]
-    units.unit_is_shared, engine.backwards = state["unit_is_shared"], state.get("backwards", 0)
+    units.unit_is_shared, engine.backward.count = state["unit_is_shared"], state["backwards"]
     engine.statistics.load(on_device(state["statistics"]))
     pairs = list(zip(engine.windows, state["windows"], strict=False))
     units.closed = {window for window, own in pairs if own["closed"]}
@@ -109,9 +109,9 @@ def restore(engine: Engine, saved: Saved, ends_micro_batches: bool) -> list[str]
         optional(reducer, "placeholders")().clear()
     for window, own in pairs:
         window.updates, window.reached, window.spent = own["updates"], own["reached"], False
-        window.spoiled = float(own.get("spoiled", 0.0))
+        window.spoiled = float(own["spoiled"])
         window.last_step = restored_result(own["last_step"])
-        window.ended, window.current = (Tally(**on_device(own[k])) for k in ("ended", "current"))
+        window.ended, window.current = (Totals(**on_device(own[k])) for k in ("ended", "current"))
         window.unscaled = own["unscaled"] and Unscaled(**on_device(own["unscaled"]))
         _restore_gradients(window, own, saved)
     engine.note_gradients(engine.windows)
@@ -150,7 +150,7 @@ def _restore_gradients(window: Window, state: Mapping[str, Any], saved: Saved) -
 
 def way_back(engine: Engine) -> Callable[[], None]:
     """Restoring rebinds fields and changes no tensor, so the old bindings undo it."""
-    owners = (engine, engine.units, engine.statistics, *engine.windows)
+    owners = (engine, engine.backward, engine.units, engine.statistics, *engine.windows)
     fields = [(owner, dict(vars(owner))) for owner in owners]
     gradients = [(slot, slot.grad) for window in engine.windows for slot in window.slots()]
     sets = [optional(reducer, "placeholders")() for reducer in engine.reducers]

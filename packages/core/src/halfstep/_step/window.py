@@ -24,7 +24,7 @@ class Phase(enum.Enum):
     SPENT = "it has closed, and its gradients wait to be cleared"
 
 
-class Tally(NamedTuple):
+class Totals(NamedTuple):
     """What some micro-batches add up to on this rank."""
 
     micro_batches: int = 0
@@ -34,19 +34,19 @@ class Tally(NamedTuple):
     loss: Number = 0.0
     """The sum of each loss times its weight."""
 
-    def plus(self, other: "Tally") -> "Tally":
+    def plus(self, other: "Totals") -> "Totals":
         if not (self.micro_batches and other.micro_batches):
             return self if self.micro_batches else other
         sums: list[Any] = [mine + theirs for mine, theirs in zip(self, other, strict=True)]
-        return Tally(*sums)
+        return Totals(*sums)
 
-    def with_another_loss(self, other: "Tally") -> "Tally":
+    def with_another_loss(self, other: "Totals") -> "Totals":
         """The losses of one micro-batch add up, and its weight counts once."""
         weight, share = larger(self.weight, other.weight), larger(self.share, other.share)
-        return Tally(self.micro_batches, weight, share, self.loss + other.loss)
+        return Totals(self.micro_batches, weight, share, self.loss + other.loss)
 
 
-NOTHING = Tally()
+NOTHING = Totals()
 
 
 class Unscaled(NamedTuple):
@@ -71,8 +71,8 @@ class Window:
     """Takes in the last update's verdict, while that is on its way from the device."""
     on_arrival: list[Callable[[], None]] = field(default_factory=list)
 
-    ended: Tally = NOTHING
-    current: Tally = NOTHING
+    ended: Totals = NOTHING
+    current: Totals = NOTHING
     """The micro-batch in progress."""
     reached: bool = False
     """Whether it gave this optimizer a gradient. If not it still counts, as in one large batch."""
@@ -105,6 +105,10 @@ class Window:
             arrive()
             for action in waiting:
                 action()
+
+    def count_from(self, updates: int) -> None:
+        """For a run that resumes from another library's checkpoint."""
+        self.updates = updates
 
     def after_verdict(self, action: Callable[[], None]) -> None:
         if self.awaited is None:

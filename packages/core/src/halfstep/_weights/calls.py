@@ -6,10 +6,11 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from halfstep._checkpoint import folders, generators
+from halfstep._checkpoint.all_ranks import AllRanks
 from halfstep._checkpoint.archive import Archive
-from halfstep._checkpoint.job import Job
+from halfstep._checkpoint.frozen import FrozenBase
 from halfstep._checkpoint.opening import with_newest
-from halfstep._checkpoint.together import Together
+from halfstep._job import Job
 from halfstep._text import printable, some
 from halfstep._weights import writing
 from halfstep._weights.filling import Filling
@@ -20,20 +21,22 @@ logger = logging.getLogger("halfstep")
 
 def export(job: Job, module: nn.Module, path: Path, dtype: object) -> None:
     _check_model("export", module)
-    ranks, dtype = Together(job.backend.collectives), writing.parse_dtype(dtype)
+    ranks, dtype = AllRanks(job.backend.collectives), writing.parse_dtype(dtype)
     if job.backend.dry_run():
         logger.warning("Nothing is exported to %s: this is a dry run.", printable(path))
         return
     ranks.meet("export")
     with generators.preserved():
-        averages = job.loop.engine.applied_averages()
+        averages = job.loop.engine.averages.applied()
         writing.write_file(ranks, f"Cannot export to {path}", module, path, dtype, averages)
 
 
-def load_weights(job: Job, module: nn.Module, path: Path, strict: bool) -> list[str]:
+def load_weights(
+    job: Job, base: FrozenBase, module: nn.Module, path: Path, strict: bool
+) -> list[str]:
     _check_model("load_weights", module)
-    job.loop.engine.require_own_weights("rt.load_weights")
-    ranks, failure = Together(job.backend.collectives), f"Cannot load weights from {path}"
+    job.loop.engine.averages.require_own_weights("rt.load_weights")
+    ranks, failure = AllRanks(job.backend.collectives), f"Cannot load weights from {path}"
     ranks.meet("load_weights")
 
     def fill(source: Path | Saved) -> Filling:
@@ -45,14 +48,14 @@ def load_weights(job: Job, module: nn.Module, path: Path, strict: bool) -> list[
     def from_checkpoint(archive: Archive) -> Filling:
         saved = ranks.everywhere(failure, _saved_as, job, module, archive)
         own = {(0, key): p for key, p in module.state_dict(keep_vars=True).items()}
-        job.base.require(ranks, failure, own, {(0, key): r for key, r in saved.left_out.items()})
+        base.require(ranks, failure, own, {(0, key): r for key, r in saved.left_out.items()})
         return fill(saved)
 
     # A folder that has both means its weight files, as a run folder that was exported to does.
     is_run = ranks.on_main(failure, _has_only_checkpoints, path)
     filling = (with_newest(ranks, path, from_checkpoint, set()) if is_run else None) or fill(path)
     job.backend.flush()  # or the copies would become part of the first step's graph
-    job.base.note(filling.sources, again=True)
+    base.note(filling.sources, again=True)
     for names, note in (
         (filling.unfilled, "these keep the model's own values"),
         (filling.unused, "the model has no place for these"),

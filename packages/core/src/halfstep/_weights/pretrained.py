@@ -21,8 +21,8 @@ from torch import Tensor, nn
 
 from halfstep._arguments import local_path
 from halfstep._checkpoint import generators
+from halfstep._checkpoint.all_ranks import AllRanks
 from halfstep._checkpoint.files import sync_folder
-from halfstep._checkpoint.together import Together
 from halfstep._declared import declared_fp32
 from halfstep._errors import CheckpointError
 from halfstep._protocols import Backend, optional
@@ -114,7 +114,7 @@ def _stream(
     if not sharded and (backend.collectives.rank or not wanted):
         return
     # Without shards, the main rank may be the only one that has called.
-    ranks = Together(backend.collectives if sharded else None)
+    ranks = AllRanks(backend.collectives if sharded else None)
     ranks.meet("save_pretrained")
     with contextlib.ExitStack() as stack:
         stack.enter_context(generators.preserved())

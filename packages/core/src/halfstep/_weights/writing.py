@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from halfstep._checkpoint import boxes
+from halfstep._checkpoint.all_ranks import AllRanks
 from halfstep._checkpoint.archive import unstorable
 from halfstep._checkpoint.files import sync_folder
 from halfstep._checkpoint.tensor_files import WEIGHT_CODES, Stored, bytes_of, dense_on_cpu, lay_out
-from halfstep._checkpoint.together import Together
 from halfstep._checkpoint.values import refusal
 from halfstep._declared import declared_fp32
 from halfstep._precision import parse_precision
@@ -126,7 +126,7 @@ class _Writer:
 
 
 def write(
-    ranks: Together,
+    ranks: AllRanks,
     failure: str,
     layout: Layout,
     parts: Sequence[Part],
@@ -137,7 +137,7 @@ def write(
 
 
 def write_file(
-    ranks: Together,
+    ranks: AllRanks,
     failure: str,
     model: nn.Module,
     path: Path,

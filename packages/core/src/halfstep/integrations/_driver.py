@@ -17,7 +17,6 @@ from halfstep._runtime.model import unwrap
 from halfstep._runtime.runtime import Runtime
 from halfstep._runtime.weights import explain_mixed_dtypes
 from halfstep._step.window import Phase, Window
-from halfstep.backends._reducers import SoloReducer
 from halfstep.integrations import _state_dtypes
 
 OWN_LOOP = "write the loop with halfstep.Runtime"
@@ -34,10 +33,10 @@ class Driver:
                 f"The {runtime.backend.name} backend's device is lazy, and a Trainer has its own "
                 f"way to run and reduce on it. Use the Trainer without halfstep, or {OWN_LOOP}."
             )
-        self._engine, self._wiring = runtime._loop.engine, runtime._preparer.wiring
+        self._engine, self._tracker = runtime._loop.engine, runtime._preparer.tracker
         self._reduces = reduces and runtime.world_size > 1
         if not reduces:
-            self._wiring.distribute = lambda *_: SoloReducer()
+            self._tracker.leave_reducing_to_the_caller()
         self.max_grad_norm = self._engine.settings.max_grad_norm
         self._scale = runtime.scaler.get_scale()
         """Of the gradients whose optimizer has not been seen yet."""
@@ -50,14 +49,16 @@ class Driver:
 
     def prepare_model(self, module: nn.Module, trains: bool) -> Any:
         """Its dtypes are final at once: a Trainer loads and wraps it before it has an optimizer."""
-        self._wiring.foretell(unwrap(module), trains)
+        self._tracker.foretell(unwrap(module), trains)
         model = self.runtime.prepare(module)
         self._expect_parameters()
         return model
 
     def _expect_parameters(self) -> None:
         if not self._reduces:
-            self._engine.expect([p for m in self.runtime._job.models for p in m.parameters()])
+            self._engine.backward.expect(
+                [p for m in self.runtime._job.models for p in m.parameters()]
+            )
 
     def prepare_optimizer(self, optimizer: Optimizer) -> Any:
         if updates_in_backward(optimizer):
@@ -68,7 +69,7 @@ class Driver:
         self._follow_scale()
         prepared = self.runtime.prepare(optimizer)
         if self._loaded_updates:
-            prepared._stepper.window.updates = self._loaded_updates.pop(0)
+            prepared._stepper.window.count_from(self._loaded_updates.pop(0))
         return prepared
 
     def window(self, optimizer: Optimizer) -> Window:
@@ -97,7 +98,7 @@ class Driver:
     def forward(self) -> Iterator[None]:
         """What a prepared model does around a call, for a Trainer that calls the original."""
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            self._wiring.before_forward()
+            self._tracker.before_forward()
         try:
             with self.runtime.autocast():
                 yield
@@ -182,7 +183,7 @@ class Driver:
         return {
             "state": kept | self._loaded_state,
             "scaler": self.runtime.scaler.state_dict(),
-            "backwards": self._engine.backwards,
+            "backwards": self._engine.backward.count,
             "updates": [window.updates for window in self._engine.windows] + self._loaded_updates,
             # One rank writes this and all read it, so generators stay the Trainer's affair.
             "backend": {key: value for key, value in backend.items() if key != "rng"},
@@ -191,9 +192,9 @@ class Driver:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.runtime.scaler.load_state_dict(state["scaler"])
         self.runtime.backend.load_state_dict(state["backend"])
-        self._engine.backwards = state["backwards"]
+        self._engine.backward.count_from(state["backwards"])
         for window, updates in zip(self._engine.windows, state["updates"], strict=False):
-            window.updates = updates
+            window.count_from(updates)
         self._loaded_updates = list(state["updates"][len(self._engine.windows) :])
         self._loaded_state = dict(state.get("state", {}))
 

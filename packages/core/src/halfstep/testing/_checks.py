@@ -113,7 +113,7 @@ def device_weights(make: Make) -> str:
     loop.run([3], spoiler=math.nan, weigh=weight_on(backend, 0))
     loop.run([4, 5], weigh=weight_on(backend))
     wanted = sum(weight_of(index, rank) for index in (4, 5) for rank in range(loop.rt.world_size))
-    found = loop.optimizer.last_step.weight
+    found = loop.optimizer.last_step.weight or 0.0
     expect(math.isclose(found, wanted, rel_tol=1e-6), f"a window weighed {found}, not {wanted}")
     plain = plain_updates(start, [[1], [2], [4, 5]], loop.rt.world_size)
     return expect_update(start, loop.model, plain, backend.precision)

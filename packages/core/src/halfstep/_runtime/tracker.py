@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
-from operator import attrgetter
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -13,58 +12,29 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from halfstep._checkpoint.job import Job
 from halfstep._declared import declared_fp32, layers_holding
 from halfstep._divergence.trace import recomputing
+from halfstep._job import Job
 from halfstep._loop.in_backward import updates_in_backward
 from halfstep._precision import AUTOCAST_DTYPES
 from halfstep._protocols import Reducer, optional
 from halfstep._runtime import weights as dtypes
 from halfstep._runtime.keep_fp32 import HALF_DTYPES, kept_names, matching_names, run_in_fp32
+from halfstep._runtime.outline import Outline
 from halfstep._runtime.values import Values
 from halfstep._runtime.weights import Weights
 from halfstep._shards import is_sharded
 from halfstep._speed.blocks import compiler_settings
-from halfstep._speed.passes import Passes
+from halfstep._speed.passes import SpeedPasses
 from halfstep._step.window import Window
-from halfstep.backends._reducers import MeanReducer
+from halfstep.backends._reducers import MeanReducer, SoloReducer
 from halfstep.backends._repair import Repair, adopt, follow, rebind
 
 T = TypeVar("T")
-_needs_gradient, _dtype = attrgetter("requires_grad"), attrgetter("dtype")
-
-
-class Outline:
-    """What some parameters and layers were, in a form that is quick to compare on every forward."""
-
-    def __init__(
-        self, lists: list[list[Tensor]], modules: Collection[nn.Module], with_shapes: bool
-    ) -> None:
-        self._with_shapes = with_shapes
-        children = (layer._modules for module in modules for layer in module.modules())
-        self._children = [each for each in children if isinstance(each, dict)]  # not TorchScript's
-        known = chain(*lists, *(module.parameters() for module in modules))
-        # Held, so that no new object takes one of their ids.
-        self._held = [*chain(*lists), *chain.from_iterable(map(dict.values, self._children))]
-        self._frozen = list({p: None for p in known if not p.requires_grad})
-        self._taken = self._take(lists)
-
-    def differs(self, lists: list[list[Tensor]]) -> bool:
-        return self._take(lists) != self._taken or any(map(_needs_gradient, self._frozen))
-
-    def allow_for(self, trained: set[Tensor]) -> None:
-        """A GAN freezes and unfreezes its critic all the time, and only the first time matters."""
-        self._frozen = [p for p in self._frozen if p not in trained]
-
-    def _take(self, lists: list[list[Tensor]]) -> list[Any]:
-        parameters = [*chain.from_iterable(lists)]
-        layers = chain.from_iterable(map(dict.values, self._children))
-        taken = [*map(id, layers), *map(id, parameters), *map(_dtype, parameters)]
-        return [*taken, *map(Tensor.size, parameters)] if self._with_shapes else taken
 
 
 @dataclass(eq=False)
-class _Wired:
+class _Tracked:
     reducer: Reducer
     outline: Outline
     """Of its parameters."""
@@ -74,16 +44,20 @@ class _Wired:
     """Those that train it, each of which the backend has tuned with it."""
 
 
-class Wiring:
+class ModelTracker:
     def __init__(
-        self, job: Job, keep_fp32: tuple[str, ...], shard: Any, weights: Weights, passes: Passes
+        self,
+        job: Job,
+        keep_fp32: tuple[str, ...],
+        shard: Any,
+        weights: Weights,
+        passes: SpeedPasses,
     ) -> None:
         self.passes = passes
         self._job, self._keep_fp32, self._shard, self._weights = job, keep_fp32, shard, weights
-        self.distribute: Callable[..., Reducer] = job.backend.distribute
-        """A Trainer that reduces the gradients by itself replaces it."""
+        self._distribute: Callable[..., Reducer] = job.backend.distribute
         self._foretold: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
-        self._models: dict[nn.Module, _Wired] = {}
+        self._models: dict[nn.Module, _Tracked] = {}
         self._loose_reducers: dict[tuple[int, ...], Reducer] = {}
         self._successors: Any = WeakTensorKeyDictionary()
         self._trained: set[Tensor] = set()
@@ -111,19 +85,25 @@ class Wiring:
                 module = self._place(module, kept)
             self._hook_fp32(module, kept)
             self.passes.apply(module)
-            reducer = self.distribute(module, self._shard, kept)
+            reducer = self._distribute(module, self._shard, kept)
         except Exception:
             self.passes.undo(module)
             values.put_back(module)
             raise
         values.fill_shards(module)
         self._note(values.successors(module))
-        self._models[module] = _Wired(reducer, self._outline_of(module), *_parts_of(module), set())
+        self._models[module] = _Tracked(
+            reducer, self._outline_of(module), *_parts_of(module), set()
+        )
         return module
 
     def remove_model(self, module: nn.Module) -> None:
         optional(self._models.pop(module).reducer, "close")()
         self.passes.undo(module)
+
+    def leave_reducing_to_the_caller(self) -> None:
+        """For a Trainer that averages the ranks' gradients by itself."""
+        self._distribute = lambda *_: SoloReducer()
 
     def foretell(self, module: nn.Module, trains: bool) -> None:
         """Whether it trains what needs gradients, for a Trainer that shows its optimizer late."""
@@ -133,8 +113,8 @@ class Wiring:
             self.join()
 
     def drop_copies(self) -> None:
-        for wired in self._models.values():
-            optional(wired.reducer, "drop_copies")()
+        for tracked in self._models.values():
+            optional(tracked.reducer, "drop_copies")()
 
     def is_sharded(self, module: nn.Module) -> bool:
         return bool(self._models[module].reducer.hidden_slots())
@@ -197,16 +177,16 @@ class Wiring:
 
         in_models: list[Tensor] = [p for module in self._models for p in module.parameters()]
         narrow = self._weights != "keep" and any(map(_trains_in_16_bits, in_models))
-        reduces = self._several_ranks and self.distribute == job.backend.distribute
+        reduces = self._several_ranks and self._distribute == job.backend.distribute
         job.loop.others.track(in_models, narrow, reduces)
         live = {*chain(*self._groups()), *in_models}
         self._trained = {p for p in live if p.requires_grad or p in self._trained}
         self._outline = Outline(self._groups(), self._models, self._several_ranks)
         self._outline.allow_for(self._trained)
         optimizers = set(job.optimizers)
-        for wired in self._models.values():
-            wired.optimizers &= optimizers
-            wired.outline.allow_for(self._trained)
+        for tracked in self._models.values():
+            tracked.optimizers &= optimizers
+            tracked.outline.allow_for(self._trained)
 
     def _fit(self, modules: Collection[nn.Module], windows: Collection[Window]) -> None:
         untouched = [w for w in windows if w.take_fingerprint() == w.fingerprint]
@@ -218,12 +198,12 @@ class Wiring:
         for window in windows:
             dtypes.upcast(window.parameters(), self._weights)
             for module in _holders(self._models_of, window.parameters()):
-                if window.optimizer not in (wired := self._models[module]).optimizers:
-                    wired.optimizers.add(window.optimizer)
+                if window.optimizer not in (tracked := self._models[module]).optimizers:
+                    tracked.optimizers.add(window.optimizer)
                     repair = Repair(module)
                     self._job.backend.tune(module, window.optimizer)
                     self._note(repair.restore_ties(module))
-                    wired.outline = self._outline_of(module)
+                    tracked.outline = self._outline_of(module)
         self._rebind(windows)
         self._job.loop.engine.note_gradients(untouched)
 
@@ -262,15 +242,15 @@ class Wiring:
             hooked = set(kept_names(module))
             run_in_fp32(module, [name for name in kept if name not in hooked], backend.device.type)
 
-    def _take_in_changes(self, module: nn.Module, wired: _Wired) -> None:
+    def _take_in_changes(self, module: nn.Module, tracked: _Tracked) -> None:
         """Layers may have been unfrozen, added, replaced or resized."""
         layers, buffers = _parts_of(module)
         changes = self._changes_of_dtype(module, kept := self._kept(module))
-        has_other_tensors = bool(changes) or wired.outline.differs([list(module.parameters())])
-        has_other_tensors |= layers != wired.layers and buffers != wired.buffers
-        if not has_other_tensors and layers == wired.layers:
+        has_other_tensors = bool(changes) or tracked.outline.differs([list(module.parameters())])
+        has_other_tensors |= layers != tracked.layers and buffers != tracked.buffers
+        if not has_other_tensors and layers == tracked.layers:
             return
-        wired.layers, wired.buffers = layers, buffers
+        tracked.layers, tracked.buffers = layers, buffers
         backend, repair = self._job.backend, Repair(module)
         tensors = chain(module.parameters(), module.buffers())
         elsewhere = any(tensor.device.type != backend.device.type for tensor in tensors)
@@ -280,13 +260,13 @@ class Wiring:
         self._hook_fp32(module, kept)
         self.passes.apply(module)
         # Some forwards make a layer without weights each time, which is no affair of the ranks.
-        if has_other_tensors and (refresh := optional(wired.reducer, "refresh")):
+        if has_other_tensors and (refresh := optional(tracked.reducer, "refresh")):
             refresh(kept)
         elif has_other_tensors:
-            optional(wired.reducer, "close")()
-            wired.reducer = self.distribute(module, self._shard, kept)
+            optional(tracked.reducer, "close")()
+            tracked.reducer = self._distribute(module, self._shard, kept)
         self._note(repair.restore_ties(module))
-        wired.outline = self._outline_of(module)
+        tracked.outline = self._outline_of(module)
 
     def _note(self, successors: dict[Tensor, Tensor]) -> None:
         """Remember replacements, for optimizers that were made before and are prepared later."""

@@ -1,14 +1,28 @@
-"""Points dependencies on sibling packages at the source that this package is built from.
-
-Every package holds this same file, because an sdist cannot reach outside its own folder.
-"""
+"""The packages' build hooks: siblings come from the source that is being built."""
 
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.metadata.plugin.interface import MetadataHookInterface
+
+
+class SdistHook(BuildHookInterface):
+    """An sdist cannot reach outside its folder, so it gets this file and a manifest to match."""
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        manifest, self._scratch = Path(self.root, "pyproject.toml"), tempfile.TemporaryDirectory()
+        copy = Path(self._scratch.name, manifest.name)
+        copy.write_bytes(manifest.read_bytes().replace(b"../hatch_build.py", b"hatch_build.py"))
+        included = build_data["force_include"]
+        del included[str(manifest)]
+        included |= {str(copy): manifest.name, __file__: "hatch_build.py"}
+
+    def finalize(self, *_: Any) -> None:
+        self._scratch.cleanup()
 
 
 class SiblingHook(MetadataHookInterface):

@@ -13,7 +13,7 @@ from halfstep._text import printable
 T = TypeVar("T")
 
 
-class Together:
+class AllRanks:
     def __init__(self, collectives: Collectives | None) -> None:
         """Without `collectives`, this rank acts alone, as the main one."""
         self.collectives = collectives
