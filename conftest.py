@@ -1,5 +1,8 @@
+import gc
+import multiprocessing
 import os
 
+import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -9,3 +12,16 @@ settings.load_profile("seeded")
 _POSIX_ONLY = ("launch", "loop_machine_ranks", "weight_files")
 _POSIX_ONLY += ("checkpoint_crashes", "checkpoint_ranks", "checkpoint_xla")
 collect_ignore = [f"integration_tests/test_{name}.py" for name in _POSIX_ONLY if os.name != "posix"]
+
+# What most ranks would otherwise import anew, for seconds at each launch. One may be absent.
+_PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", "hypothesis"]
+_PRELOADED += ["transformers.models.llama.modeling_llama", "peft"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_imports():
+    gc.freeze()  # or each collection would walk all the libraries that the tests have imported
+    with pytest.MonkeyPatch.context() as patch:
+        preload = multiprocessing.set_forkserver_preload
+        patch.setattr(multiprocessing, "set_forkserver_preload", lambda _: preload(_PRELOADED))
+        yield

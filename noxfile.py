@@ -44,7 +44,7 @@ RELEASE = ["build", "twine", "griffe==2.4.1"]
 PLOTS = ["matplotlib"]
 # Each pytest worker takes one core.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
-ORDINARY = "not slow and not xla and not ipex and not gpu"
+ORDINARY = "not slow and not installs and not xla and not ipex and not gpu"
 
 
 def environment(session, name, *requirements, torch=None, python=sys.executable):

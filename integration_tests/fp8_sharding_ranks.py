@@ -135,7 +135,7 @@ def a_converted_weight_travels_as_one_byte(shard, options, narrow_bytes, other_b
 def updates_match_the_unsharded_run(shard, build, make_optimizer):
     sharded, whole = (Job(each, build(), make_optimizer) for each in (shard, False))
     for each in sharded, whole:
-        each.model.gradient_checkpointing_enable({"use_reentrant": False})
+        each.model.activation_checkpointing_enable({"use_reentrant": False})
     assert error(sharded.train(), whole.train()) < 1e-6
 
 

@@ -9,6 +9,7 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
+from loops import gradient_times
 from scenario_runs import Scenarios, shared_folder
 from small_transformers import llama, tokens, with_lora
 from torch import nn
@@ -33,7 +34,8 @@ class Language:
 
     def training_step(self, batch, index):
         loss = self.net(input_ids=batch, labels=batch).loss
-        return loss * math.nan if self.global_step in self.nan_at and not self.global_rank else loss
+        spoils = self.global_step in self.nan_at and not self.global_rank
+        return gradient_times(loss, math.nan) if spoils else loss
 
     def validation_step(self, batch, index):
         self.log("loss", self.net(input_ids=batch, labels=batch).loss, sync_dist=True)

@@ -64,7 +64,7 @@ def an_epoch_equals_plain_pytorch(mesh, build, make_optimizer, precision):
     start, rows = build(), small.tokens(19, seed=0)
     rt = runtime(precision, shard=mesh, accumulate=2, max_grad_norm=0.2)
     model = copy.deepcopy(start)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     loader = DataLoader(TensorDataset(rows), batch_size=2)
     model, optimizer, loader = rt.prepare(model, make_optimizer(model), loader)
     steps = []
@@ -172,7 +172,7 @@ def uneven_shards_of_a_cut_weight_load_and_train():
 def a_model_is_upcast_after_it_was_cut():
     start, data = untied().bfloat16(), [(small.tokens(2, stream),) for stream in (0, 1)]
     rt = runtime("fp32", shard={"tensor": 2})
-    model = rt.prepare(copy.deepcopy(start))
+    model = rt.prepare(copy.deepcopy(start).requires_grad_(False)).requires_grad_()
     with pytest.warns(UserWarning, match="Upcast"):
         optimizer = rt.prepare(sgd(model))
     rt.backward(small.language_loss(model, data[rt.data_rank]))

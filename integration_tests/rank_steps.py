@@ -6,7 +6,17 @@ import math
 
 import torch
 import torch.distributed as dist
-from loops import assert_same_update, batches, loss_of, micro_step, mlp, plain_updates, sgd, weights
+from loops import (
+    assert_same_update,
+    batches,
+    gradient_times,
+    loss_of,
+    micro_step,
+    mlp,
+    plain_updates,
+    sgd,
+    weights,
+)
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.checkpoint import checkpoint
@@ -147,12 +157,17 @@ def a_nan_on_one_rank(precision, options):
     for index, by_rank in enumerate(data):
         inputs, targets = by_rank[rt.rank]
         spoiler = math.nan if (index, rt.rank) == (3, 1) else 1
-        micro_step(rt, model, optimizer, (inputs * spoiler, targets))
+        factor = math.inf if (index, rt.rank) == (4, 0) else 1  # which alone lowers the scale
+        rt.backward(
+            gradient_times(loss_of(model, (inputs * spoiler, targets)), factor), len(inputs)
+        )
+        optimizer.step()
+        optimizer.zero_grad()
         scheduler.step()
-        assert optimizer.step_was_skipped is (index == 3)
-    assert scheduler.last_epoch == 10
+        assert optimizer.step_was_skipped is (index in (3, 4))
+    assert scheduler.last_epoch == 9
     assert rt.scaler.get_scale() == (512 if precision == "fp16" else 1)
-    assert_same_update(mlp(), model, plain_updates(mlp(), data[:3] + data[4:]), precision)
+    assert_same_update(mlp(), model, plain_updates(mlp(), data[:3] + data[5:]), precision)
 
 
 def a_loader_that_does_not_divide(precision, options):

@@ -159,16 +159,16 @@ def average_of_bf16_weights(layout):
         ]
     assert_close(list(whole(average).values()), expected)
     assert_close(load_file("average.safetensors"), whole(average))
-    assert hasattr(next(average.parameters()), "device_mesh") == (
-        layout == "sharded" and rt.world_size > 1
-    )
+    sharded = hasattr(average.state_dict()["0.weight"], "device_mesh")
+    assert sharded == (layout == "sharded" and rt.world_size > 1)
 
     (plain := two_layers()).load_state_dict(whole(average))
-    with torch.no_grad():
-        assert_close(average(ours["x"]), plain(ours["x"]), rtol=0, atol=0.02)  # it runs in bf16
+    with torch.no_grad(), average.applied():
+        assert_close(ours["model"](ours["x"]), plain(ours["x"]), rtol=0, atol=0.02)  # in bf16
 
     rt.save("saved")
-    ours["update_average"]()
+    rt.backward(ours["model"](ours["x"]).mean())
+    rt.close_window()
     rt.load("saved")
     assert_close(list(whole(average).values()), expected)
 

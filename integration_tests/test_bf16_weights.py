@@ -107,7 +107,7 @@ def real_model(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         "distilbert/distilgpt2", dtype=BF16, **quiet
     )
-    model.train().gradient_checkpointing_enable()
+    model.train().activation_checkpointing_enable()
     if name == "lora":
         model = peft.get_peft_model(
             model, peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)

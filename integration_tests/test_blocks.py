@@ -194,7 +194,7 @@ def test_a_block_that_overwrites_its_input_is_not_recomputed_wrongly():
 
 def test_compiled_blocks_go_with_the_models_own_checkpointing():
     model, compiler = llama(), Counting()
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
     found = trained(model, language_loss, runtime(compile=compiler.options, fuse_loss=True))
     torch.testing.assert_close(found, trained(llama(), language_loss))
     assert compiler.compiles == 2
@@ -303,7 +303,8 @@ def test_no_name_matters_and_alternatives_are_no_blocks():
     ("options", "message"),
     [
         ({"compile": "blocks"}, "compile= finds no blocks in Linear"),
-        ({"recompute": "false"}, "recompute= finds no blocks in Linear by 'false'"),
+        ({"recompute": "false"}, "recompute must be True or False"),
+        ({"recompute": "layers.*"}, "recompute= finds no blocks in Linear by 'layers"),
         ({"compile": "block"}, "compile must be a bool, 'blocks'"),
         ({"recompute": 1}, "recompute must be True, False, or the blocks"),
         ({"fuse_loss": "no"}, "fuse_loss must be True or False"),

@@ -78,25 +78,48 @@ def test_the_tutorial_learns_on_two_ranks_and_resumes_exactly(tmp_path):
     torch.testing.assert_close(resumed, weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["finetune.py", "sharded_llm.py"])
-def test_the_llm_guide_quotes_its_examples_as_they_are(name):
+@pytest.mark.parametrize(
+    "name", ["chat.py", "finetune.py", "trl_qlora.py", "sharded_llm.py", "diffusion.py"]
+)
+def test_the_guides_quote_their_examples_as_they_are(name):
     def flush_left(code):
         return re.sub(r"(?m)^ +", "", code)
 
     source = flush_left((ROOT / "docs/examples" / name).read_text("utf-8"))
-    quotes = samples(ROOT / "docs/guides/llm.md", f' title="{name}"')
+    quotes = [quote for page in PAGES for quote in samples(page, f' title="{name}"')]
     assert quotes
     assert [quote for quote in quotes if flush_left(quote) not in source] == []
 
 
+def test_the_migrated_script_makes_accelerates_updates_and_resumes(tmp_path, monkeypatch):
+    pytest.importorskip("accelerate")
+    monkeypatch.chdir(tmp_path)
+    found = []
+    for name in "before.py", "after.py", "after.py":
+        (script,) = samples(ROOT / "docs/guides/migrating.md", f' title="{name}"')
+        exec(script, names := {"__name__": "script"})
+        found.append((names["model"].weight.cpu(), names.get("error")))
+    before, after, resumed = found
+    torch.testing.assert_close(after, before, rtol=1e-5, atol=1e-6)
+    assert torch.equal(resumed[0], after[0]) and resumed[1] is None
+
+
 def test_the_guide_shows_the_backend_that_the_tests_install():
     source = (ROOT / "docs/examples/halfstep-reference/halfstep_reference.py").read_text()
-    assert source in samples(ROOT / "docs/backends.md", ".*?")
+    assert source in samples(ROOT / "docs/writing-a-backend.md", ".*?")
 
 
 def test_every_public_name_is_in_the_api_page():
     names = [*halfstep.__all__, *halfstep.backends.__all__, *halfstep.testing.__all__]
     names += [name for name in vars(halfstep.Runtime) if not name.startswith("_")]
     names += inspect.signature(halfstep.Runtime).parameters
-    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text("utf-8")))
+    words = set(
+        re.findall(
+            r"\w+",
+            "".join(
+                (ROOT / f"docs/{page}.md").read_text("utf-8")
+                for page in ("api", "writing-a-backend")
+            ),
+        )
+    )
     assert set(names) - words == set()

@@ -31,7 +31,7 @@ def test_lora_trains_over_frozen_fp8_layers_with_gradient_checkpointing():
         return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
 
     direct, recomputed = rt.prepare(copy.deepcopy(plain), copy.deepcopy(plain))
-    recomputed.gradient_checkpointing_enable({"use_reentrant": False})
+    recomputed.activation_checkpointing_enable({"use_reentrant": False})
     report, attention = rt.backend.report(direct), "base_model.model.model.layers.0.self_attn"
     assert f"{attention}.v_proj.base_layer" in report.converted
     assert "32 -> 4" in report.kept[f"{attention}.v_proj.lora_A.default"]

@@ -12,7 +12,7 @@ import pytest
 
 from tools import release
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.installs
 
 
 class Environment:
@@ -38,6 +38,10 @@ class Environment:
     def ours(self):
         found = self.home.glob("lib/*/site-packages/halfstep*.dist-info")
         return sorted(path.name.split("-")[0] for path in found)
+
+    def assert_the_kernels_are_there(self):
+        found = {path.name for path in self.home.glob("lib/*/site-packages/halfstep_c*/*")}
+        assert {"_update_kernel.py", "_loss_kernel.py", "_updates.c", "_matmul.c"} <= found
 
     def assert_the_demo_trains(self):
         output = self.run("halfstep", "demo", "--steps", 12)
@@ -89,12 +93,15 @@ def test_from_a_git_url_and_again_for_another_extra(user, clone):
     user.assert_the_demo_trains()
     user.install(f"halfstep[cuda-fp8] @ {url}")
     assert user.ours() == ["halfstep", "halfstep_cpu_bf16", "halfstep_cuda", "halfstep_cuda_fp8"]
+    user.assert_the_kernels_are_there()
 
 
 def test_from_the_wheels(user, dist):
     user.install("--no-index", "--find-links", dist, "halfstep[cpu-bf16]")
     assert user.ours() == ["halfstep", "halfstep_cpu_bf16"]
     user.assert_the_demo_trains()
+    user.install("--no-index", "--find-links", dist, "halfstep[cuda]")
+    user.assert_the_kernels_are_there()
 
 
 def test_each_extra_brings_only_its_own_dependencies(dist):

@@ -9,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+from loops import gradient_times
 from torch import nn
 
 lightning = pytest.importorskip("lightning")
@@ -177,7 +178,7 @@ def test_fabric_keeps_a_second_optimizers_gradients_when_the_first_overflows():
     pairs = [fabric.setup(each, torch.optim.SGD(each.parameters(), 1.0)) for each in layers]
     (one, first), (other, second), x = *pairs, torch.ones(1)
     before = layers[1].weight.item()
-    fabric.backward(one(x).sum() * math.inf + other(x).sum())
+    fabric.backward(gradient_times(one(x).sum(), math.inf) + other(x).sum())
     first.step()
     assert precision.step_was_skipped and precision.scaler.get_scale() == 128
     second.step()

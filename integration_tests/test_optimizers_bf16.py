@@ -50,7 +50,7 @@ NAMES = [
 ]
 OPTIONS = {
     "transformers.optimization.Adafactor": {"relative_step": False, "scale_parameter": False},
-    "timm.optim.kron.Kron": {"deterministic": True},
+    "timm.optim.kron.Kron": {"deterministic": True, "memory_save_mode": "one_diag"},
     "timm.optim.Lars": {"momentum": 0.9},
 }
 

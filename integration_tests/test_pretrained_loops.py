@@ -31,7 +31,7 @@ def count(batch):
 
 def lora_model():
     base = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **QUIET)
-    base.train().gradient_checkpointing_enable(
+    base.train().activation_checkpointing_enable(
         gradient_checkpointing_kwargs={"use_reentrant": True}
     )
     torch.manual_seed(0)

@@ -93,7 +93,8 @@ def test_the_best_adapter_comes_back(tmp_path):
     trainer = trained(runs.lora(), {"weights": "bf16"}, output_dir=tmp_path, **best, **every)
     first, last = logged(trainer, "eval_loss")
     assert last < first == trainer.evaluate()["eval_loss"]
-    assert {p.dtype for p in trainer.model.parameters()} == {torch.bfloat16}
+    dtypes = {(p.requires_grad, p.dtype) for p in trainer.model.parameters()}
+    assert dtypes == {(True, torch.bfloat16), (False, torch.float32)}
 
 
 def test_a_smaller_batch_after_running_out_of_memory_starts_clean():

@@ -114,6 +114,17 @@ def the_options_work_beside_its_own_loss():
             assert logged(ours, "loss") == pytest.approx(logged(plain, "loss"), rel=0.02)
 
 
+@SCENARIOS.add()
+def the_models_own_loss_can_be_fused_in_its_place():
+    own = type("SFTTrainer", (trl.SFTTrainer,), {"compute_loss": transformers.Trainer.compute_loss})
+    with shared_folder() as folder, pytest.MonkeyPatch.context() as patch:
+        stock = trained("SFT", folder, None, bf16=False, optim="sgd")
+        patch.setitem(vars(trl), "SFTTrainer", own)
+        runtime = {"precision": "fp32", "fuse_loss": True}
+        ours = trained("SFT", folder, runtime, bf16=False, optim="sgd")
+    assert_same_weights(ours.model, stock.model, atol=1e-5)
+
+
 def quantized(folder, seed=0):
     model = llama(hidden_size=64, intermediate_size=64, head_dim=16)
     model.model.layers[0].mlp.up_proj.weight.data += seed

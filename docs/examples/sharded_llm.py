@@ -29,13 +29,12 @@ parser.add_argument("--out", type=Path, default=Path("runs/sharded"))
 parser.add_argument("--backend", default="auto")
 args = parser.parse_args()
 
-rt = halfstep.Runtime(args.backend, shard=True, max_grad_norm=1.0)
+rt = halfstep.Runtime(args.backend, shard=True, recompute=True, max_grad_norm=1.0)
 rt.seed(0, per_rank=True)
 with rt.main_first():  # one download, not one per rank
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     # In the files' own dtype, bf16, the weights are mapped from the disk and take no memory yet.
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype="auto")
-model.gradient_checkpointing_enable({"use_reentrant": False})
 if args.lora:
     import peft
 

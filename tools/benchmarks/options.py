@@ -21,7 +21,7 @@ RUNS = {
         [BF16, FUSED, FUSED | BLOCKS, FUSED | {"recompute": True}],
     ),
     "resnet": ("resnet", (16, 224), PLAIN, [{}, {"channels_last": True}]),
-    "sft": ("smollm2", (4, 512), TRL, [{}, BF16, BF16 | BLOCKS]),
+    "sft": ("smollm2", (4, 512), TRL, [BF16, FUSED]),
 }
 
 

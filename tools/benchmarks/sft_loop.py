@@ -1,6 +1,8 @@
 """TRL's SFTTrainer as a function that takes one step, so that it can race like any loop."""
 
+import ctypes
 import functools
+import platform
 import queue
 import tempfile
 import threading
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 _STEPS = 10_000
+_M_ARENA_MAX = -8
 
 
 def with_sft(
@@ -50,8 +53,14 @@ def with_sft(
         save_strategy="no",
         disable_tqdm=True,
     )
+    # TRL's loss leaves nothing to fuse, and the model's own lacks only TRL's two metrics.
+    members = (
+        {"compute_loss": transformers.Trainer.compute_loss} if options.get("fuse_loss") else {}
+    )
     runtime = {"backend": backend, "precision": precision, **options}
-    ours = functools.partial(type("SFTTrainer", (Trainer, trl.SFTTrainer), {}), runtime=runtime)
+    ours = functools.partial(
+        type("SFTTrainer", (Trainer, trl.SFTTrainer), members), runtime=runtime
+    )
     trainer = (trl.SFTTrainer if stock else ours)(
         model,
         args,
@@ -75,5 +84,7 @@ def with_sft(
             raise loss
         return loss
 
+    if platform.libc_ver()[0] == "glibc":  # whose other threads would get an allocator of their own
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     threading.Thread(target=train, daemon=True).start()
     return step

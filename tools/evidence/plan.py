@@ -108,9 +108,7 @@ RACES = {
 }
 
 STOCK_SFT = Contender("SFTTrainer", "SFTTrainer")
-OUR_SFT = Contender(
-    f"halfstep, {BEST}", "halfstep's SFTTrainer", options={"weights": "bf16", **_BLOCKS}
-)
+OUR_SFT = Contender(f"halfstep, {BEST}", "halfstep's SFTTrainer", options={**_LEAN, **_BLOCKS})
 
 CHECKS = ("conformance", "tests")
 CHECK_SECONDS = 240

@@ -206,7 +206,7 @@ def _bits(tensor):
 
 
 def reseal(folder, manifest=None):
-    """Give edited files, or an edited manifest, right hashes, as docs/checkpoints.md says to."""
+    """Give edited files, or an edited manifest, right hashes, as docs/format.md says to."""
     if manifest is None:
         manifest = json.loads((folder / "manifest.json").read_text())
         for name in manifest["files"]:

@@ -73,3 +73,9 @@ def micro_step(rt, model, optimizer, batch, loss=loss_of):
     rt.backward(loss(model, batch), weight=len(batch[0]))
     optimizer.step()
     optimizer.zero_grad()
+
+
+def gradient_times(loss, factor):
+    """With an infinite factor it is like an overflow in fp16, which leaves the loss finite."""
+    loss.register_hook(lambda gradient: gradient * factor)
+    return loss

@@ -61,7 +61,7 @@ def test_a_forward_overflow_has_a_whole_address():
     assert address(error) == ("body.middle", "forward")
     assert (error.dtype, error.rank, job.steps) == (torch.float16, 0, 20)
     assert 3e4 < error.magnitude <= 65504
-    assert error.scales == (16, 8, 4, 2, 1, 1, 1, 1)
+    assert error.scales == (65536,) * 8  # a lower scale cannot mend a forward
     assert "keep_fp32=['body.middle']" in str(error)
     torch.testing.assert_close(job.module.state_dict(), weights, rtol=0, atol=0)
     assert hooks(job.module) == 0

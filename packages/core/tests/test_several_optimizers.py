@@ -6,6 +6,7 @@ import torch
 from loops import (
     assert_same_update,
     batches,
+    gradient_times,
     joined,
     loss_of,
     micro_step,
@@ -60,7 +61,7 @@ def test_each_window_takes_the_weights_of_the_backwards_that_reach_it():
 def test_an_overflow_skips_one_optimizer_and_backs_off_once():
     (batch,) = batches(8)
     rt, first, second, *optimizers = two_models()
-    rt.backward(loss_of(first, batch) * math.inf)
+    rt.backward(gradient_times(loss_of(first, batch), math.inf))
     rt.backward(loss_of(second, batch))
     for optimizer in optimizers:
         optimizer.step()
@@ -75,7 +76,9 @@ def test_gradients_that_wait_outlast_the_other_optimizers_updates(spoiler, scale
     rt, first, second, first_optimizer, second_optimizer = two_models()
     rt.backward(loss_of(second, batch))
     for _ in range(2):
-        micro_step(rt, first, first_optimizer, batch, lambda m, b: loss_of(m, b) * spoiler)
+        micro_step(
+            rt, first, first_optimizer, batch, lambda m, b: gradient_times(loss_of(m, b), spoiler)
+        )
     assert rt.scaler.get_scale() == scale
     second_optimizer.step()
     assert_same_update(mlp(1), second, plain_updates(mlp(1), [[batch]]), "fp16")

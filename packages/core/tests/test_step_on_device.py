@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from loops import assert_same_update, batches, loss_of, mlp, plain_updates, sgd
+from loops import assert_same_update, batches, gradient_times, loss_of, mlp, plain_updates, sgd
 from pretend_gpu import DEVICE, PretendBackend, count_waits
 from pretend_gpu_runner import launch_on_pretend_gpus, needs_pretend_gpu, on_pretend_gpu
 from torch import nn
@@ -36,7 +36,7 @@ class Job:
         batch = [self.rt.backend.transfer(tensor) for tensor in batch]
         if weight is None:
             weight = torch.ones_like(batch[0][:, 0]).sum()
-        self.rt.backward(loss_of(self.model, batch) * spoiler, weight=weight)
+        self.rt.backward(gradient_times(loss_of(self.model, batch), spoiler), weight=weight)
         if clip:
             self.rt.clip_grad_norm_(self.model.parameters(), clip)
         self.optimizer.step()

@@ -43,7 +43,7 @@ found.append(os.wait()[1] == 0)
 kept()
 before, said = resident(), rt.backend.describe()["keeps freed memory"]
 rt.close()
-print(*found, resident() < before - 2**26, keeps([2**25]), said)
+print(*found, resident() < before - 2**26, keeps([2**26]), said)
 """
 
 

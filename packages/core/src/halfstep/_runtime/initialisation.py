@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from halfstep._errors import HalfstepError
 from halfstep._runtime.init_rules import is_from_transformers, rules_of_layers, rules_of_models
-from halfstep._runtime.writes import Write, noting_writes, writes_of
-from halfstep._shards import local_part
+from halfstep._runtime.writes import AS_BUILT, Write, noting_writes, writes_of
+from halfstep._shards import is_sharded, local_part
 from halfstep._text import some
 from halfstep.backends._filling import fill, meta_like
 
@@ -33,6 +33,16 @@ class AsBuilt(NamedTuple):
 
 def empty_tensors(module: nn.Module) -> dict[str, AsBuilt]:
     empty = {name: tensor for name, tensor in _tensors(module).items() if tensor.is_meta}
+    for prefix, layer in module.named_modules():
+        for key, as_built in vars(layer).pop(AS_BUILT, {}).items():
+            now = empty.get(name := f"{prefix}.{key}".lstrip("."))
+            if (
+                now is not None
+                and is_sharded(now)
+                and not now._version
+                and now.shape == as_built.shape
+            ):
+                empty[name] = as_built
     if not empty:
         return {}
     by_layers, by_all, counts = _rehearse(module)

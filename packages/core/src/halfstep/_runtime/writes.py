@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from halfstep._tree import map_tensors, tensors_in
 
 _NOTES, _COUNT = "_halfstep_writes", "_halfstep_write_count"
+AS_BUILT = "_halfstep_as_built"
+"""Where a module keeps its meta parameters until it is prepared."""
 _OVERWRITE = {"fill_", "zero_", "copy_", "normal_", "uniform_"}
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty"}
 _IS_META = inspect.getattr_static(Tensor, "is_meta").__get__

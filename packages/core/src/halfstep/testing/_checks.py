@@ -77,6 +77,8 @@ def skips(make: Make) -> str:
     rt = loop.rt
     loop.run([0], spoiler=math.nan if rt.rank == rt.world_size - 1 else 1.0)
     expect(loop.optimizer.step_was_skipped, "a NaN on the last rank was not skipped")
+    loop.run([0], overflows=rt.rank == 0)  # which alone lowers the scale
+    expect(loop.optimizer.step_was_skipped, "an overflow on the first rank was not skipped")
     expect(torch.equal(values(loop.model), values(start)), "a skipped step changed the weights")
     expect(loop.scheduler.last_epoch == 0, "the scheduler ticked on a skipped step")
     wanted = INIT_SCALE / 2 if rt.backend.precision == "fp16" else 1

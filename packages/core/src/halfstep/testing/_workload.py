@@ -102,10 +102,13 @@ class Loop:
         indices: Iterable[int],
         spoiler: float | None = None,
         weigh: Callable[[int, int], Any] = weight_of,
+        overflows: bool = False,
     ) -> None:
         for index in indices:
             loss = loss_of(self.model, on_device(self.rt.backend, index))
             loss = loss if spoiler is None else loss * spoiler
+            if overflows:
+                loss.register_hook(lambda gradient: gradient * torch.inf)
             self.rt.backward(loss, weight=weigh(index, self.rt.rank))
             self.optimizer.step()
             self.scheduler.step()
