@@ -44,6 +44,11 @@ RELEASE = ["build", "twine", "griffe==2.4.1"]
 PLOTS = ["matplotlib"]
 # Each pytest worker takes one core.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+THE_STEP = [
+    f"packages/core/tests/test_{name}.py"
+    for name in ("step", "optimizer", "fusing", "bf16_updates", "model", "checkpoint_fixtures")
+]
+THE_STEP += ["packages/cpu-bf16/tests/test_cpu_conformance.py"]
 ORDINARY = "not slow and not installs and not xla and not ipex and not gpu"
 
 
@@ -56,13 +61,19 @@ def environment(session, name, *requirements, torch=None, python=sys.executable)
         session.run(python, "-m", "venv", "--clear", home)
         record.touch()
     python, torch = python_in(home), torch or TORCH[name]
-    pip = [python, "-m", "pip", "install", "--quiet"]
+    pip = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
     installed = record.read_text().split()
     if missing := [each for each in (*torch, *RUNTIME, *requirements) if each not in installed]:
         session.run(*pip, *dict.fromkeys([*torch, *missing]))
         record.write_text(" ".join([*installed, *missing]))
-    editable = [word for package in PACKAGES for word in ("--editable", package)]
-    session.run(*pip, "--no-deps", "--no-build-isolation", *editable, *BARE, log=False)
+    manifests = f"{BARE}" + "".join(
+        f"{each}{(each / 'pyproject.toml').read_text()}" for each in PACKAGES
+    )
+    linked = home / "checkout.txt"
+    if not linked.exists() or linked.read_text() != manifests:
+        editable = [word for package in PACKAGES for word in ("--editable", package)]
+        session.run(*pip, "--no-deps", "--no-build-isolation", *editable, *BARE, log=False)
+        linked.write_text(manifests)
     return python
 
 
@@ -101,7 +112,7 @@ def test(session):
 
 @nox.session
 def ranks(session):
-    """The long runs on several processes: sharding, meshes, loaders and both Trainers."""
+    """The longer tests: sharding, meshes, loaders on several ranks, the Trainers and commands."""
     python = environment(session, "main", *PYTEST, *PARTNERS)
     pytest(session, python, "-m", f"{ORDINARY} and ranks")
 
@@ -116,19 +127,23 @@ def platform(session):
 
 
 @nox.session
-def slow(session):
-    """The tests that download models, compile, or install the packages."""
-    python = environment(session, "main", *PYTEST, *LINTERS, *PARTNERS, *RELEASE)
-    pytest(session, python, "-m", "slow and not xla and not ipex and not gpu")
+def installs(session):
+    """The packages from a clone, a git URL and wheels, and their types as a user sees them."""
+    python = environment(session, "main", *PYTEST, *LINTERS, *RELEASE)
+    files = "integration_tests/test_installs.py", "integration_tests/test_types.py"
+    pytest(session, python, *files, "--dist=load")
+
+
+def xla_environment(session):
+    python = environment(session, "xla", *PYTEST, TRANSFORMERS)
+    session.run(python, "-c", "import torch_xla", env={"PJRT_DEVICE": "CPU"})  # or all would skip
+    return python
 
 
 @nox.session
 def xla(session):
     """The xla backend and Neuron's XLA stack, on the real torch-xla."""
-    python = environment(session, "xla", *PYTEST, TRANSFORMERS)
-    session.run(python, "-c", "import torch_xla", env={"PJRT_DEVICE": "CPU"})  # or all would skip
-    pytest(session, python, "-m", "xla")
-    small_evidence(session, python, "xla", "--only", "memory")
+    pytest(session, xla_environment(session), "-m", "xla and not slow")
 
 
 @nox.session
@@ -136,10 +151,31 @@ def ipex(session):
     """IPEX, and the step on the oldest torch that we support."""
     python = environment(session, "ipex", *PYTEST)
     session.run(python, "-c", "import intel_extension_for_pytorch")  # or its tests would skip
-    paths = ["packages/core", "packages/cpu-bf16", "integration_tests/test_rank_steps.py"]
     # Apart, since importing IPEX changes torch for every later test in that process.
-    pytest(session, python, *paths, "integration_tests/test_ipex.py", "-m", "ipex")
-    pytest(session, python, *paths, "-m", "not slow and not ipex")
+    files = "integration_tests/test_ipex.py", "packages/core/tests/test_checkpoint_resume.py"
+    pytest(session, python, *files, "-m", "ipex")
+    pytest(session, python, *THE_STEP, "-m", ORDINARY)
+
+
+@nox.session
+def slow(session):
+    """The sweeps, pretrained models, examples and Inductor, on each torch."""
+    python = environment(session, "main", *PYTEST, *PARTNERS)
+    pytest(session, python, "-m", "slow and not xla and not ipex and not gpu")
+    pytest(session, python := xla_environment(session), "-m", "xla and slow")
+    small_evidence(session, python, "xla", "--only", "memory")
+    paths = ["packages/core", "packages/cpu-bf16", "integration_tests/test_rank_steps.py"]
+    pytest(session, environment(session, "ipex", *PYTEST), *paths, "-m", ORDINARY)
+
+
+@nox.session(name="oldest-transformers")
+def oldest_transformers(session):
+    """Weight files, the fused loss and the Trainer, on the oldest transformers that we serve."""
+    partners = "transformers==5.3.0", "peft", "accelerate"
+    python = environment(session, "oldest", *PYTEST, *partners, torch=TORCH["main"])
+    names = "weight_files", "fused_loss", "transformers_trainer"
+    files = [f"integration_tests/test_{name}.py" for name in names]
+    pytest(session, python, *files, "-m", f"{ORDINARY} and not ranks")
 
 
 @nox.session

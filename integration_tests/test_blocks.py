@@ -68,6 +68,7 @@ def llama():
     return small.llama(num_hidden_layers=4)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
 @pytest.mark.parametrize(
     ("build", "variants"),
@@ -97,6 +98,7 @@ def test_recomputing_changes_nothing(build):
     torch.testing.assert_close(found, trained(build(), language_loss))
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("compile", [False, {"blocks": True}, {"blocks": False}], ids=str)
 def test_recomputing_keeps_few_activations(compile):
     def kept(**options):
@@ -240,6 +242,7 @@ def test_a_nan_is_traced_into_a_compiled_block():
         trained(model, language_loss, rt, steps=[0] * 30)
 
 
+@pytest.mark.ranks
 def test_they_go_with_fp8():
     def weights(**options):
         rt = halfstep.Runtime("cuda-fp8", emulate=True, device="cpu", min_features=16, **options)

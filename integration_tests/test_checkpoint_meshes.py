@@ -5,7 +5,7 @@ pytest.importorskip("peft")
 
 import mesh_checkpoint_ranks
 
-pytestmark = pytest.mark.ranks
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,8 @@ import torch
 
 import halfstep
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.mark.parametrize("shard", [False, True], ids=["DDP", "FSDP2"])
 def test_two_ranks_resume_bit_for_bit_and_export(tmp_path, shard):

@@ -13,6 +13,8 @@ from halfstep._bench import search
 from halfstep._cli.main import main
 from halfstep._demo.training import Training
 
+pytestmark = pytest.mark.ranks
+
 QUICK = ["--rounds=2", "--budget=40"]  # too little time to begin a compile
 LANGUAGE = """
 import small_transformers as small

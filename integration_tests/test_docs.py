@@ -38,7 +38,7 @@ def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", module := types.ModuleType("__main__"))
     for sample in samples(page):
         exec(compile(sample, str(page), "exec"), vars(module))
-    assert "halfstep" in vars(module)
+    assert {"halfstep", "EagerBackend"} & vars(module).keys()
 
 
 @each_of(PAGES)

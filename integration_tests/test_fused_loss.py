@@ -106,6 +106,7 @@ def test_the_keywords_of_the_loss_count(extra):
     assert_like_its_own(MODELS["tied"](), batch() | extra)
 
 
+@pytest.mark.ranks
 def test_it_goes_with_a_model_that_is_compiled_whole():
     torch.compiler.reset()
     assert_like_its_own(MODELS["soft cap"](), batch(), compile={"backend": "aot_eager"})

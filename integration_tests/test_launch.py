@@ -18,6 +18,8 @@ from loader_helpers import Host
 import halfstep
 from halfstep._ranks.threads import THREAD_VARIABLES, usable_cores
 
+pytestmark = pytest.mark.ranks
+
 SHARE = max(1, usable_cores() // 2)
 
 

@@ -42,7 +42,7 @@ def averaged(module, arguments, name, path=None, steps=100):
     trainer.fit(
         module, *map(torch.utils.data.DataLoader, (torch.zeros(50), torch.zeros(1))), ckpt_path=path
     )
-    return module.layer.weight.detach().float() - Regression().layer.weight.float()
+    return module.layer.weight.detach().float() - Regression().layer.weight.detach().float()
 
 
 @pytest.mark.filterwarnings("ignore:Upcast")

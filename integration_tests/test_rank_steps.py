@@ -2,6 +2,8 @@ import pytest
 import rank_steps
 from scenario_runs import launched, require_success
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.fixture(scope="module", params=[2, 3], ids="{}ranks".format)
 def failures(request):

@@ -27,6 +27,8 @@ from torch.utils.data import DataLoader
 
 import halfstep
 
+pytestmark = pytest.mark.ranks
+
 KINDS = {**IN_PROCESS, **WITH_WORKERS}
 
 

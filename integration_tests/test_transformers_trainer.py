@@ -212,7 +212,7 @@ class Lazy(EagerBackend):
     ("runtime", "settings", "message"),
     [
         ({"precision": "fp16"}, {"bf16": True}, "bf16=True asks for bf16.*computes in fp16"),
-        (FP8, {"bf16": True}, "bf16=True asks for bf16.*computes in fp8"),
+        (FP8, {"fp16": True}, "fp16=True asks for fp16.*computes in fp8"),
         ({}, {"fp16": True}, "fp16=True asks for fp16.*computes in bf16"),
         ({}, {"bf16_full_eval": True}, "Leave them out"),
         ({}, {"optim": "lomo"}, "another optimizer"),

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import halfstep
 
 
-@pytest.mark.slow
+@pytest.mark.installs
 def test_mypy_accepts_a_script_and_finds_its_mistakes(request, tmp_path):
     """From a folder without this project's settings, as a user runs it."""
     script, cache = Path(__file__).with_name("typed_script.py"), request.config.cache.mkdir("mypy")

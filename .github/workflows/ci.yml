@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, ranks, slow, xla, ipex, evidence, transformer-engine, api, release]
+        target: [test, ranks, installs, xla, ipex, transformer-engine, api, oldest-transformers]
         python: ["3.11"]
         include:
           - { target: "compatibility(python3.10)", python: "3.10" }

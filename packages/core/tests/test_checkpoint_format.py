@@ -33,7 +33,8 @@ def no_waiting_for_the_disk():
 
 
 def write(run, extra):
-    contents = Snapshot(0, {}, {"extra": extra}).contents()
+    empty = {"engine": {"windows": []}, "loop": {"optimizers": []}}
+    contents = Snapshot(0, {}, {"extra": extra, **empty}).contents()
     draft, name = folders.begin(Path(run), 0)
     folders.contribute(Path(run, draft), 0, contents)
     folders.publish(Path(run, draft), Path(run, name), 1, {"step": 0})

@@ -208,9 +208,9 @@ def test_a_load_that_fails_half_way_is_taken_back(tmp_path, job, monkeypatch, cu
     }[culprit]
     real = type(target).load_state_dict
 
-    def fail_once(self, state):
+    def fail_once(self, state, **options):
         monkeypatch.undo()
-        real(self, state)
+        real(self, state, **options)
         raise KeyError("too late")
 
     def try_to_load():

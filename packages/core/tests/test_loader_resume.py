@@ -46,6 +46,7 @@ def test_a_sampler_with_set_epoch_resumes():
     check_resume(lambda: distributed(5), epochs=2)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.sampled_from([Augmented, Stream]), st.integers(1, 9), st.integers(1, 4), st.data())
 def test_a_state_taken_after_a_resume_resumes_too(kind, size, batch_size, data):

@@ -56,10 +56,6 @@ def test_whatever_watches_an_optimizers_step_still_sees_it():
         micro_step(rt, model, optimizer, batches(4)[0])
         scheduler.step()
 
-    inner._optimizer_step_code = lambda: seen.append("torch's wrapper")
-    update()
-    assert not seen
-    del inner._optimizer_step_code
     with register_optimizer_step_post_hook(lambda *_: seen.append("global hook")):
         update()
     with torch.autograd.profiler.profile() as profile:

@@ -14,6 +14,8 @@ from halfstep._bf16 import rules
 from halfstep.backends import Bf16Kernels
 from halfstep_cpu_bf16._build import build
 
+pytestmark = pytest.mark.ranks
+
 BF16 = torch.bfloat16
 ADAM = rules.Adam(0.7, -1.0, 0.1, 0.999, 0.1, 0.001, 0.01, 1.3, 1e-8)
 SGD = rules.Sgd(0.7, 1.0, None, 0.01, 0.9, 0.8, 0.9, 1.0)

@@ -39,6 +39,7 @@ def test_a_replayed_step_waits_for_nothing_and_launches_the_same_at_any_depth():
         assert work_of(2) == work_of(9)
 
 
+@pytest.mark.ranks
 @on_pretend_gpu
 def test_bench_tries_graphs_and_counts_all_the_memory_that_a_device_holds():
     def run(model):

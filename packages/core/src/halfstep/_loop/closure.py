@@ -12,7 +12,7 @@ from torch.optim import LBFGS, Optimizer
 
 from halfstep._loop.adapter import LoopAdapter
 from halfstep._loop.stepper import Stepper
-from halfstep._step.bare_step import has_torchs_step
+from halfstep._step.step_hooks import has_torchs_step
 from halfstep._step.verdict import NONFINITE, Verdict
 from halfstep._step.window import Window
 

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from halfstep._loop import mistakes
-from halfstep._step import bare_step
+from halfstep._step import step_hooks
 from halfstep._step.backward_hooks import nodes_behind
 from halfstep._step.engine import Engine
 from halfstep._step.window import Window
@@ -54,7 +54,7 @@ class OtherOptimizers:
 
     def _claim(self, parameters: list[Tensor]) -> None:
         self._ours.update(dict.fromkeys(parameters))
-        bare_step.watch_all_steps(self)
+        step_hooks.watch_all_steps(self)
 
 
 class OtherSchedulers:

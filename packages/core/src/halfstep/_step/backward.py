@@ -1,5 +1,6 @@
 """Calls `loss.backward`: arms the reducers, drops what weighs 0, and adds bf16 rightly."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -31,7 +32,7 @@ class Backward:
         self._overwrites_gradients = optional(backend, "overwrites_gradients")
         self._during_backward = optional(backend, "during_backward")
         self.plain = hooks.PlainBackwards(self._during_backward)
-        self._unclaimed: list[Tensor] = []
+        self._unclaimed: list[weakref.ref[Tensor]] = []
         self._reducers: list[Reducer] = []
         self._one_model, self.always_reducing = True, False
         self.count = 0
@@ -43,7 +44,7 @@ class Backward:
 
     def expect(self, parameters: list[Tensor]) -> None:
         """Their gradients are to add up rightly, though their optimizer may not be known yet."""
-        self._unclaimed = parameters
+        self._unclaimed = list(map(weakref.ref, parameters))
 
     def count_from(self, count: int) -> None:
         self.count = count
@@ -127,7 +128,7 @@ class Backward:
         # Where launches cost nothing, or whole gradients are dear, memory counts for more.
         launches_count = self._numbers.asynchronous and not self._backend.lazy
         at_once = rounds and launches_count and not (overlaps or shards)
-        adding: dict[Tensor, Any] = {p: p for p in self._unclaimed}
+        adding: dict[Tensor, Any] = {p: p for ref in self._unclaimed if (p := ref()) is not None}
         adding |= {p: w.hidden.get(p, p) for w in windows for p in w.parameters()} if rounds else {}
         late = {p: None for p in adding if at_once and is_dense_bf16(p)}
         if counts is not True:

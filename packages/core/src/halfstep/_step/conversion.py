@@ -67,10 +67,10 @@ def deal(
             if ended.micro_batches >= size:
                 note += ". It is full, and will still take the next micro-batch"
             notes.append(note + ", at the mean weight of the others" * (share_per_weight != 1))
-        for key, totals in ("ended", ended), ("current", current):
-            weight, loss = totals.weight / world_size, totals.loss / world_size
+        for key, total in ("ended", ended), ("current", current):
+            weight, loss = total.weight / world_size, total.loss / world_size
             dealt[key] = Totals(
-                totals.micro_batches, weight, weight * share_per_weight, loss
+                total.micro_batches, weight, weight * share_per_weight, loss
             )._asdict()
         windows.append(dealt)
     return {**ranks[0], "unit": unit, "unit_is_shared": True, "windows": windows}

@@ -343,11 +343,11 @@ class Engine:
     def mark_torn(self) -> None:
         self.torn = True
 
-    def count_plain_backward(self, window: Window) -> None:
+    def count_plain_backward(self, window: Window, loss: Number = math.nan) -> None:
         """Take gradients that did not come from `add`, which is exact while `plain`."""
         if window.spoiled and window.take_fingerprint():
             window.spoiled = 0.0
-        loss = window.current.loss if window.reached else math.nan
+        loss = window.current.loss if window.reached else loss
         window.current, window.reached = Totals(1, 1.0, 1.0, loss), True
 
     def set_aside(self, window: Window) -> None:

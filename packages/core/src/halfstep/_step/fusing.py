@@ -16,7 +16,7 @@ from torch.optim import SGD, Adagrad, Adam, Optimizer
 from halfstep._bf16.kernels import memory_order
 from halfstep._bf16.rounding import is_plain
 from halfstep._shards import is_sharded
-from halfstep._step import bare_step
+from halfstep._step import step_hooks
 
 Group = dict[str, Any]
 
@@ -114,7 +114,7 @@ def _has_kernel(kind: Any, device: torch.device) -> bool:
     weight.grad = torch.zeros_like(weight)
     try:
         trial = kind([weight], fused=True)
-        step = bare_step.unwrapped(trial)
+        step = step_hooks.unwrapped(trial)
         if step is not None:
             step(trial)
     except RuntimeError:

@@ -14,7 +14,7 @@ from halfstep._bf16.kernels import Bf16Kernels
 from halfstep._bf16.rounding import Rounding, is_dense_bf16
 from halfstep._gradients import Gradients, Number
 from halfstep._protocols import Backend, optional
-from halfstep._step import bare_step, fusing
+from halfstep._step import fusing, step_hooks
 from halfstep._step.fusing import Group
 from halfstep._step.numbers import Numbers, is_known
 from halfstep._step.window import Window
@@ -65,9 +65,9 @@ class Updater:
         if self._keywords:
             return Route(window, op_by_op=self._rounds(window))
         # A hook or a wrapper may read the gradients, or change them after the route is chosen.
-        stock = bare_step.has_torchs_step(optimizer) and not bare_step.has_pre_hooks(optimizer)
+        stock = step_hooks.has_torchs_step(optimizer) and not step_hooks.has_pre_hooks(optimizer)
         if self._rounds(window):
-            if not (stock and one_pass.serves(optimizer) and bare_step.unwrapped(optimizer)):
+            if not (stock and one_pass.serves(optimizer) and step_hooks.unwrapped(optimizer)):
                 return Route(window, op_by_op=True)
             trained = [[p for p in g["params"] if p.grad is not None] for g in groups]
             in_one_pass = [[p for p in each if p.dtype is torch.bfloat16] for each in trained]
@@ -76,10 +76,10 @@ class Updater:
             rest = ([p for p in each if p.dtype is not torch.bfloat16] for each in trained)
             groups = [{**g, "params": each} for g, each in zip(groups, rest, strict=True)]
         fused = stock and self._are_fused(optimizer, groups)
-        if stock and not fused and self._fuses and bare_step.unwrapped(optimizer):
+        if stock and not fused and self._fuses and step_hooks.unwrapped(optimizer):
             chosen = fusing.with_fused_kernels(optimizer, groups, self._backend.device)
             groups, fused = chosen or groups, chosen is not None
-        if fused and window.hidden and bare_step.unwrapped(optimizer):
+        if fused and window.hidden and step_hooks.unwrapped(optimizer):
             groups = fusing.by_mesh(groups)
         return Route(window, fused, None if groups is own else groups, in_one_pass)
 
@@ -104,9 +104,9 @@ class Updater:
     def can_skip_on_device(self, route: Route) -> bool:
         """A hook, or a step that is not torch's own, would notice an update that is then void."""
         optimizer = route.window.optimizer
-        if not self._numbers.asynchronous or bare_step.has_hooks(optimizer):
+        if not self._numbers.asynchronous or step_hooks.has_hooks(optimizer):
             return False
-        return bare_step.has_torchs_step(optimizer) if self._backend.lazy else route.takes_factor
+        return step_hooks.has_torchs_step(optimizer) if self._backend.lazy else route.takes_factor
 
     def step_if(
         self, applies: Tensor, route: Route, gradients: Gradients, factor: Number
@@ -145,13 +145,11 @@ class Updater:
         try:
             if route.op_by_op:
                 self._op_by_op(route.window, *args)
-            elif self._keywords:
+            elif self._keywords or route.groups is None:
                 optimizer.step(*args, **self._keywords)
-            elif route.groups is None:
-                bare_step.step(optimizer, *args)
             else:
                 step = functools.partial(self._in_parts, route, factor, applies, counts)
-                bare_step.run_as_step(step, optimizer, *args)
+                step_hooks.run_as_step(step, optimizer, *args)
         finally:
             self.at_work = False
             for name in attributes:

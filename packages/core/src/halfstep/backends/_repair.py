@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from halfstep._errors import HalfstepError
 from halfstep._shards import is_sharded, local_part, own_slices
-from halfstep._step.bare_step import has_torchs_step
+from halfstep._step.step_hooks import has_torchs_step
 
 
 class Repair:

@@ -1,5 +1,6 @@
 """What the plug-ins share: a Runtime whose engine is told everything by another library's loop."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep._errors import HalfstepError
-from halfstep._gradients import Gradients
+from halfstep._gradients import Gradients, Number
 from halfstep._loop.clips import Clip
 from halfstep._loop.closure import step_with_closure
 from halfstep._loop.in_backward import updates_in_backward
@@ -40,6 +41,7 @@ class Driver:
         self.max_grad_norm = self._engine.settings.max_grad_norm
         self._scale = runtime.scaler.get_scale()
         """Of the gradients whose optimizer has not been seen yet."""
+        self._latest_loss: Number = math.nan
         self._loaded_updates: list[int] = []
         """The saved counts of those optimizers."""
         self._loaded_state: dict[int, _state_dtypes.Kept] = {}
@@ -53,6 +55,9 @@ class Driver:
         model = self.runtime.prepare(module)
         self._expect_parameters()
         return model
+
+    def take_in_changes(self) -> None:
+        self._tracker.refresh()
 
     def _expect_parameters(self) -> None:
         if not self._reduces:
@@ -78,7 +83,7 @@ class Driver:
             if window.optimizer is optimizer:
                 return window
         window = self.prepare_optimizer(optimizer)._stepper.window
-        self._engine.count_plain_backward(window)
+        self._engine.count_plain_backward(window, self._latest_loss)
         return window
 
     def release_all_but(self, *staying: object) -> None:
@@ -109,6 +114,7 @@ class Driver:
 
     def backward(self, loss: Tensor, last: bool, options: Mapping[str, Any]) -> None:
         self._follow_scale()
+        self._latest_loss = loss.detach().sum().float()
         with self._without_autocast():
             self._engine.add(loss, 1.0, last, False, options)
 

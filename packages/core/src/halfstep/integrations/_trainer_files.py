@@ -57,6 +57,7 @@ class TrainerFiles(transformers.Trainer):  # type: ignore[misc]
             self.runtime.load_weights(self.model, self.state.best_model_checkpoint)
         else:
             super()._load_best_model()
+            self._driver.take_in_changes()  # PEFT has upcast the adapter
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self._shards:

@@ -1,8 +1,4 @@
-"""Calls an optimizer's `step` without torch's wrapper, when that would have nothing to do.
-
-The wrapper runs hooks and labels the step for the profiler. With neither it still takes a
-twentieth of a small model's step. On a torch that arranges this otherwise, it runs as ever.
-"""
+"""What torch and others have put around an optimizer's `step`, which decides what may replace it."""
 
 import sys
 import weakref
@@ -13,14 +9,8 @@ import torch
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-_TORCH = vars(sys.modules[Optimizer.__module__])
-_BEFORE_ANY, _AFTER_ANY = (
-    _TORCH.get(f"_global_optimizer_{when}_hooks", {0: print}) for when in ("pre", "post")
-)
+_BEFORE_ANY = getattr(sys.modules[Optimizer.__module__], "_global_optimizer_pre_hooks", {0: print})
 _WRAPPER = Optimizer.profile_hook_step(print).__code__
-_is_profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
-
-
 _watchers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -40,10 +30,6 @@ def _tell_watchers(optimizer: Optimizer, *_: object) -> None:
             watcher.before_step(optimizer)
 
 
-def _has_global_pre_hooks() -> bool:
-    return not {*_BEFORE_ANY.values()} <= {_tell_watchers}
-
-
 def has_torchs_step(optimizer: Optimizer) -> bool:
     return type(optimizer).step.__module__.startswith("torch.optim.")
 
@@ -54,7 +40,8 @@ def has_hooks(optimizer: Optimizer) -> bool:
 
 
 def has_pre_hooks(optimizer: Optimizer) -> bool:
-    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", True) or _has_global_pre_hooks())
+    own = getattr(optimizer, "_optimizer_step_pre_hooks", True)
+    return bool(own or {*_BEFORE_ANY.values()} - {_tell_watchers})
 
 
 def unwrapped(optimizer: Optimizer) -> Callable[..., Any] | None:
@@ -72,13 +59,4 @@ def run_as_step(function: Callable[..., Any], optimizer: Any, *args: Any) -> Non
     """Hooks, schedulers and the profiler take the call for the optimizer's own `step`."""
     if "step" in vars(optimizer):
         optimizer._opt_called = True
-    if has_hooks(optimizer) or _AFTER_ANY or _has_global_pre_hooks() or _is_profiling():
-        function = Optimizer.profile_hook_step(function)
-    function(optimizer, *args)
-
-
-def step(optimizer: Optimizer, *args: Any) -> None:
-    if function := unwrapped(optimizer):
-        run_as_step(function, optimizer, *args)
-    else:
-        optimizer.step(*args)
+    Optimizer.profile_hook_step(function)(optimizer, *args)
