@@ -1,15 +1,15 @@
 """Lightning's callbacks, devices and checkpoints beside weights of 16 bits."""
 
-import lightning
 import pytest
 import torch
-import transformers
 from cuda_helpers import pretend_gpus
-from lightning.pytorch import callbacks
-from lightning_runs import Module, assert_same_weights, fit, make
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from halfstep.integrations.lightning import HalfstepPrecision
+lightning, transformers = map(pytest.importorskip, ("lightning", "transformers"))
+from lightning.pytorch import callbacks  # noqa: E402
+from lightning_runs import Module, assert_same_weights, fit, make  # noqa: E402
+
+from halfstep.integrations.lightning import HalfstepPrecision  # noqa: E402
 
 X = torch.randn(32, 16, generator=torch.Generator().manual_seed(0))
 AVERAGES = {

@@ -88,13 +88,13 @@ def test_adapters_that_would_compute_something_else_are_refused(rt, tmp_path):
     for settings, source, message in (
         ({"modules_to_save": ["norm"], "lora_alpha": 1}, "adapter", "lora_alpha is 8 there and 1"),
         ({"target_modules": ["layers.0.self_attn.q_proj"]}, "adapter", "Only in the file: .*1"),
-        ({"init_lora_weights": "pissa"}, "single", "rewrites the base"),
+        ({"init_lora_weights": "pissa"}, "single", "made from the base.s present weights"),
     ):
         with pytest.raises(CheckpointError, match=message):
             rt.load_weights(rt.prepare(jobs.lora(jobs.llama(1), **settings)), tmp_path / source)
     with pytest.raises(CheckpointError, match="an adapter that this model does not have"):
         rt.load_weights(rt.prepare(jobs.llama(1)), tmp_path / "adapter")
-    with pytest.warns(UserWarning, match="use_dora"):
+    with pytest.raises(CheckpointError, match="use_dora"):
         rt.load_weights(rt.prepare(jobs.lora(jobs.llama(1), use_dora=True)), tmp_path / "single")
 
 

@@ -1,4 +1,4 @@
-"""What torch and others have put around an optimizer's `step`, which decides what may replace it."""
+"""What torch and others have put around an optimizer's `step`, and so what may replace it."""
 
 import sys
 import weakref

@@ -229,7 +229,8 @@ def name_dtype(folder: Path, model: nn.Module, written: Mapping[str, Tensor]) ->
     """
     floats = {key: p for key, p in model.named_parameters() if p.is_floating_point()}
     dtypes = {p: written.get(key, p).dtype for key, p in floats.items() if p.itemsize > 1}
-    if not (dtypes and transformers_names.is_transformers_model(model)):
+    config = folder / "config.json"  # An adapter has none.
+    if not (dtypes and transformers_names.is_transformers_model(model) and config.exists()):
         return
     declared = declared_fp32(model, min(dtypes.values(), key=lambda dtype: dtype.itemsize))
     needed = [dtype for p, dtype in dtypes.items() if p not in declared] or [torch.float32]
@@ -239,7 +240,6 @@ def name_dtype(folder: Path, model: nn.Module, written: Mapping[str, Tensor]) ->
         keys = ("dtype", "torch_dtype") if "model_type" in part else ()
         return part | {key: name for key in keys if part.get(key)}
 
-    config = folder / "config.json"
     _write_json(config, json.loads(config.read_bytes(), object_hook=retyped))
 
 
