@@ -21,8 +21,16 @@ nox.options.sessions = ["test"]
 
 # The latest release. After making one, put its commit here, in full, and empty the list below.
 RELEASED = "8f0d39772e634deb66bbc0f56935e7e9d18962f6"
-LISTED_API_CHANGES: tuple[str, ...] = ()
-"""Each has its upgrade step in the changelog."""
+LISTED_API_CHANGES = (
+    # The changelog has their upgrade steps.
+    "Bf16Kernels.__init__(compile): Parameter was removed",
+    "CudaBackend.outputs_stay_valid: Public object was removed",
+    # These break no program: only `prepare` makes a loader, the hook only raised, and the Trainer
+    # inherits that method.
+    "PreparedLoader.__init__(listener): Parameter was removed",
+    "Runtime.__getattr__: Public object was removed",
+    "Trainer.prediction_step: Public object was removed",
+)
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 TORCH = {
     "main": ["torch==2.13.0"],
@@ -171,7 +179,7 @@ def slow(session):
 @nox.session(name="oldest-transformers")
 def oldest_transformers(session):
     """Weight files, the fused loss and the Trainer, on the oldest transformers that we serve."""
-    partners = "transformers==5.3.0", "peft", "accelerate"
+    partners = "transformers==5.3.0", "peft", "accelerate", PARTNERS[0]
     python = environment(session, "oldest", *PYTEST, *partners, torch=TORCH["main"])
     names = "weight_files", "fused_loss", "transformers_trainer"
     files = [f"integration_tests/test_{name}.py" for name in names]

@@ -55,7 +55,10 @@ def make(model, runtime=None, kind=None, extra=(), **settings):
     data = list(rows(model))
     own = {} if runtime is None else {"runtime": {"backend": "cpu-bf16", **runtime}}
     kind = kind or (transformers.Trainer if runtime is None else Trainer)
-    return kind(model, args, train_dataset=data, eval_dataset=data[:7], **own, **dict(extra))
+    trainer = kind(model, args, train_dataset=data, eval_dataset=data[:7], **own, **dict(extra))
+    if runtime is None:  # That of transformers 5.3 has Accelerate divide the loss a second time.
+        trainer.accelerator.gradient_accumulation_steps = 1
+    return trainer
 
 
 def trained(*arguments, **settings):

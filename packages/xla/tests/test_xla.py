@@ -99,7 +99,7 @@ def test_a_window_of_16_is_cut_at_each_micro_batch():
     metrics.clear_all()
     for batch in loader_of(rt, data):
         micro_step(rt, model, optimizer, batch)
-    assert metrics.counter_value("MarkStep") == 16
+    assert metrics.counter_value("MarkStep") == 16 + 1  # The guard has a graph of its own.
     assert metrics.counter_value("UncachedCompile") <= 3
     assert_same_update(start, model.cpu(), plain_updates(start, [data]), "bf16")
 
@@ -146,7 +146,8 @@ def test_an_average_follows_the_updates_that_the_graph_applies(tmp_path):
 def test_a_weight_of_0_on_the_device_moves_nothing():
     rt, model, optimizer = prepared(mlp(), "bf16", adamw, backend="xla")
     (batch,) = loader_of(rt, batches(4))
-    micro_step(rt, model, optimizer, batch, weight=torch.tensor(0, device=rt.device))
+    rt.backward(loss_of(model, batch), weight=torch.tensor(0, device=rt.device))
+    optimizer.step()
     assert optimizer.last_step.reason == "zero total weight"
     assert torch.equal(model[0].weight.cpu(), mlp()[0].weight)
 

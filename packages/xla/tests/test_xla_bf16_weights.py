@@ -18,7 +18,9 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_small_updates_add_up_in_a_graph_that_compiles_once(name):
-    job = Job(OPTIMIZERS[name], "xla", accumulate=2, max_grad_norm=90.0).run(range(12))
+    job = Job(OPTIMIZERS[name], "xla", accumulate=2, max_grad_norm=90.0, skip_nonfinite=False).run(
+        range(12)
+    )
     metrics.clear_all()
     job.run(range(12, 120))
     job.rt.backend.flush(wait=True)
