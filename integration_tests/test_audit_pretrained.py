@@ -47,6 +47,9 @@ def test_flan_t5_overflows_in_fp16_and_the_proposal_mends_it():
     assert report.keep_fp32
     assert all(name.endswith("DenseReluDense.wo") for name in report.keep_fp32)
 
+    assert train(*workloads.flan_t5(), 1, scaler={"init_scale": report.loss_scale}) == "applied"
+    for module in model.modules():  # That was so because the model declares those layers.
+        module._keep_in_fp32_modules = None
     with pytest.raises(halfstep.DivergenceError) as caught:
         train(model, run, 20)
     assert (caught.value.module, caught.value.phase) == (report.keep_fp32[0], "forward")

@@ -31,9 +31,7 @@ def count(batch):
 
 def lora_model():
     base = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **QUIET)
-    base.train().activation_checkpointing_enable(
-        gradient_checkpointing_kwargs={"use_reentrant": True}
-    )
+    base.train().activation_checkpointing_enable({"use_reentrant": True})
     torch.manual_seed(0)
     config = peft.LoraConfig(
         target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False

@@ -145,7 +145,7 @@ def fill_real_models():
         model = kind.from_config(expected.config)
         if "flan" in name:  # whose head from_pretrained unties, on seeing the file
             model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
-        model = rt.prepare(model)
+        model = rt.prepare(model.requires_grad_(False))  # which keeps its dtype
         assert rt.load_weights(model, file) == []
         jobs.assert_weights(model, expected, expected.dtype)
         rt.release(model)
