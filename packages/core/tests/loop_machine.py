@@ -219,8 +219,8 @@ class LoopMachine(RuleBasedStateMachine):
         # If the last batch was drawn ahead, nothing tells that the loop passes over it. Nor is a
         # pass without any step one of training, which could close what a `break` left open.
         tells = self.setup.drawing in IN_STEP and (self.trained_in_epoch or self.between_windows)
-        if self.setup.drawing == "cached_once" and self.has_trained and not self.position:
-            return  # The next batch may be the latest again, as if the loop stepped on it twice.
+        if self.setup.drawing == "cached_once" and not self.position:
+            return  # That would look like a shuffled list, or like two steps on one batch.
         if (tells and self.has_trained) or self.position + 1 < self.epoch_length:
             self.position, self.resumed_at_end = self.position + 1, False
             self.skipped_in_epoch = self.skipped_last = True

@@ -221,3 +221,18 @@ def test_skips_weights_and_a_tick_for_each_epoch_resume_bit_for_bit(size, count,
         expected, saved = run(folder)
         for checkpoint in saved:
             assert torch.equal(run(folder, checkpoint)[0], expected), checkpoint
+
+
+def test_a_batch_that_a_broken_off_epoch_left_does_not_hold_the_next_one_back():
+    rt, model, optimizer = prepared(mlp())
+    loader = rt.prepare(DataLoader(batches(1, 1, 1, 1), batch_size=None))
+    for index, batch in enumerate(loader):
+        if index == 3:
+            break
+        if index != 1:
+            rt.backward(loss_of(model, batch))
+            optimizer.step()
+    loader.set_epoch(1)
+    for _ in loader:  # This loop has skipped before, so the batch in hand counts as skipped.
+        assert loader.state_dict()["pass"]["position"] == 1
+        break

@@ -94,7 +94,7 @@ class Position:
         for each in filter(self._waits, (*self._draws.running, *self._draws.ended.values())):
             if each.is_zipped_with(current):
                 first = min(first, each.waiting()[0].number)
-            elif not current.over:
+            elif not current.over and each.source is not current.source:
                 first = min(first, current.drawn - len(each.waiting()))
         unused = (each for each in current.held if not (each.trained or each.evaluated))
         return sorted((b for b in unused if b.number >= first), key=lambda each: each.number)

@@ -30,6 +30,8 @@ class ScheduleKeeper:
         self.stepper: Stepper | None = None
         self.ticked_at = self._called_at = 0
         """The count of updates at the latest tick, and of steps at the latest call."""
+        self._called_during: int | None = None
+        """The pass in whose loop the latest call came."""
         self.held_call: Call | None = None
         """The latest call, if the loop makes one after every step or every update."""
         if optimizer is not None:
@@ -59,12 +61,12 @@ class ScheduleKeeper:
             call = _agreed(stepper.engine.backend.collectives, call)
         # Arguments such as a metric are good for one update only.
         lasts = window.ended.micro_batches or not any(call)
-        self.held_call = call if self._called_at == stepper.steps - 1 and lasts else None
-        self._called_at = stepper.steps
-        latest = stepper.follower.latest
-        per_epoch = latest is not None and not (latest.of.running or latest.of.source.ahead)
-        if per_epoch:
-            self.held_call = None
+        each_step, latest = self._called_at == stepper.steps - 1, stepper.follower.latest
+        during = latest and latest.of.serial
+        is_over = latest is not None and not (latest.of.running or latest.of.source.ahead)
+        per_epoch = is_over and not (each_step and during == self._called_during)
+        self.held_call = call if each_step and lasts and not per_epoch else None
+        self._called_at, self._called_during = stepper.steps, None if per_epoch else during
         window.after_verdict(functools.partial(self._tick, window, call, not per_epoch))
 
     def repeat_call(self) -> None:
