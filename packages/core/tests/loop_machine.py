@@ -224,6 +224,10 @@ class LoopMachine(RuleBasedStateMachine):
         if (tells and self.has_trained) or self.position + 1 < self.epoch_length:
             self.position, self.resumed_at_end = self.position + 1, False
             self.skipped_in_epoch = self.skipped_last = True
+            if self.resumed_midway and self.setup.second_loader == "endless":
+                self.allowed_errors.append(
+                    "did not train on it"
+                )  # which may be all that one has left
             self.run("pass_over_batch")
 
     @precondition(lambda self: self.on_last_batch)
