@@ -38,12 +38,12 @@ model = rt.prepare(torch.nn.Linear(2, 2))
 found, before = [kept()], resident()
 if not os.fork():
     torch.set_num_threads(1)
-    os._exit(keeps([2**25]) or min(faults() for _ in range(9)) > 100)
+    os._exit(keeps([2**27]) or min(faults() for _ in range(9)) > 100)
 found.append(os.wait()[1] == 0)
 kept()
 before, said = resident(), rt.backend.describe()["keeps freed memory"]
 rt.close()
-print(*found, resident() < before - 2**26, keeps([2**26]), said)
+print(*found, resident() < before - 2**26, keeps([2**27]), said)
 """
 
 

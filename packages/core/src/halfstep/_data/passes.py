@@ -117,6 +117,7 @@ class Pass:
     """Whether the loop has come back to a batch that it had trained on."""
     unplaced: int = 0
     """The latest steps in a row whose batch could have been any of several."""
+    _doubted_in: int = -1
 
     @property
     def over(self) -> bool:
@@ -163,6 +164,11 @@ class Pass:
         starts_over = number == 0 and not self.shuffled
         self.in_order = starts_over or (self.in_order and number == self.latest + 1)
         self.latest, self.losses, batch.trained = number, self.losses + 1, certain
+
+    def doubt(self, micro_batch: int) -> None:
+        """It counts once, however many backwards and optimizers that micro-batch has."""
+        self.unplaced += micro_batch != self._doubted_in or not self.unplaced
+        self._doubted_in = micro_batch
 
     def untrained(self) -> bool:
         """Whether the loop has yet to train on the newest batch."""

@@ -233,7 +233,8 @@ class LoopAdapter:
         readings = {}
         for stepper in self.steppers:
             reading = stepper.follower.read(calls)
-            stepper.follower.require_certain(reading, calls, stepper.room)
+            turn = self.engine.backward.count if self.manual else stepper.steps
+            stepper.follower.require_certain(reading, calls, stepper.room, turn)
             if reading:
                 readings[stepper] = reading
         return readings

@@ -96,13 +96,13 @@ class Follower:
 
     # Where the answer would be a guess, and would change an update
 
-    def require_certain(self, reading: Reading | None, calls: Calls, room: int) -> None:
-        """`room` is how many micro-batches the window could take after this one."""
+    def require_certain(self, reading: Reading | None, calls: Calls, room: int, turn: int) -> None:
+        """`turn` numbers this micro-batch, and the window could take `room` more after it."""
         if reading is None:
             if current := self._left_in_hand():
                 if current.uneven or current.resumed or (room and current.source.closes_windows):
                     raise mistakes.unknown_batch()
-                current.unplaced += 1
+                current.doubt(turn)
             return
         batch, current = reading.batch, reading.batch.of
         if batch.saved_past:
@@ -115,7 +115,10 @@ class Follower:
         only_evaluated = batch in reading.in_hand and batch.evaluated and self.repeats
         if (in_doubt or only_evaluated) and (batch.uneven or (room and self.ends_epoch(reading))):
             raise mistakes.unknown_batch()
-        current.unplaced = current.unplaced + 1 if in_doubt else 0
+        if in_doubt:
+            current.doubt(turn)
+        else:
+            current.unplaced = 0
         current.recognised |= batch in reading.known
         for each in reading.known:
             next_lap = each.of.latest > 0 or (each is self.latest and not self.repeats)

@@ -62,7 +62,7 @@ class ScheduleKeeper:
         # Arguments such as a metric are good for one update only.
         lasts = window.ended.micro_batches or not any(call)
         each_step, latest = self._called_at == stepper.steps - 1, stepper.follower.latest
-        during = latest and latest.of.serial
+        during = latest.of.serial if latest else None
         is_over = latest is not None and not (latest.of.running or latest.of.source.ahead)
         per_epoch = is_over and not (each_step and during == self._called_during)
         self.held_call = call if each_step and lasts and not per_epoch else None
