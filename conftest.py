@@ -1,9 +1,13 @@
 import gc
 import multiprocessing
 import os
+import signal
 
 import pytest
 from hypothesis import settings
+
+# A shell has a job in the background ignore Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
