@@ -93,14 +93,17 @@ def test_the_guard_mends_batch_norms_statistics():
     assert seen[0] == seen[1] != [1, 1, 1]
 
 
-def test_a_window_of_16_is_cut_at_each_micro_batch():
+@pytest.mark.parametrize("guard", [False, True])
+def test_a_window_of_16_is_cut_at_each_micro_batch(guard):
     start, data = mlp(), batches(*[4] * 16)
-    rt, model, optimizer = prepared(start, "bf16", backend="xla", accumulate=16)
+    rt, model, optimizer = prepared(
+        start, "bf16", backend="xla", accumulate=16, skip_nonfinite=guard
+    )
     metrics.clear_all()
     for batch in loader_of(rt, data):
         micro_step(rt, model, optimizer, batch)
-    assert metrics.counter_value("MarkStep") == 16 + 1  # The guard has a graph of its own.
-    assert metrics.counter_value("UncachedCompile") <= 3
+    assert metrics.counter_value("MarkStep") == 16 + guard  # which has a graph of its own
+    assert metrics.counter_value("UncachedCompile") <= 3 + guard
     assert_same_update(start, model.cpu(), plain_updates(start, [data]), "bf16")
 
 

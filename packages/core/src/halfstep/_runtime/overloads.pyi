@@ -1,6 +1,6 @@
 # Python's types cannot map over a function's arguments, so each usual order has an overload.
 # mypy: disable-error-code="overload-overlap"
-from typing import Any, TypeAlias, TypedDict, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, overload
 
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -15,7 +15,9 @@ from halfstep._runtime.optimizer import PreparedOptimizer
 Model = TypeVar("Model", bound=Module)
 Other = TypeVar("Other", bound=Module)
 Objects = TypeVarTuple("Objects")
-Loader: TypeAlias = DataLoader[object]
+# With any fixed type in their place, a `DataLoader[Any]` would make mypy give up.
+A = TypeVar("A")
+B = TypeVar("B")
 
 class Options(TypedDict, total=False):
     close_window: bool | None
@@ -29,22 +31,22 @@ class Prepare:
     @overload
     def __call__(self, a: LRScheduler, /, **options: Unpack[Options]) -> PreparedScheduler: ...
     @overload
-    def __call__(self, a: Loader, /, **options: Unpack[Options]) -> PreparedLoader: ...
+    def __call__(self, a: DataLoader[A], /, **options: Unpack[Options]) -> PreparedLoader: ...
     @overload
     def __call__(
         self, a: Model, b: Optimizer, /, **options: Unpack[Options]
     ) -> tuple[Model, PreparedOptimizer]: ...
     @overload
     def __call__(
-        self, a: Model, b: Loader, /, **options: Unpack[Options]
+        self, a: Model, b: DataLoader[A], /, **options: Unpack[Options]
     ) -> tuple[Model, PreparedLoader]: ...
     @overload
     def __call__(
-        self, a: Loader, b: Loader, /, **options: Unpack[Options]
+        self, a: DataLoader[A], b: DataLoader[B], /, **options: Unpack[Options]
     ) -> tuple[PreparedLoader, PreparedLoader]: ...
     @overload
     def __call__(
-        self, a: Model, b: Optimizer, c: Loader, /, **options: Unpack[Options]
+        self, a: Model, b: Optimizer, c: DataLoader[A], /, **options: Unpack[Options]
     ) -> tuple[Model, PreparedOptimizer, PreparedLoader]: ...
     @overload
     def __call__(
@@ -52,27 +54,45 @@ class Prepare:
     ) -> tuple[Model, PreparedOptimizer, PreparedScheduler]: ...
     @overload
     def __call__(
-        self, a: Model, b: Optimizer, c: Loader, d: Loader, /, **options: Unpack[Options]
+        self,
+        a: Model,
+        b: Optimizer,
+        c: DataLoader[A],
+        d: DataLoader[B],
+        /,
+        **options: Unpack[Options],
     ) -> tuple[Model, PreparedOptimizer, PreparedLoader, PreparedLoader]: ...
     @overload
     def __call__(
-        self, a: Model, b: Optimizer, c: Loader, d: LRScheduler, /, **options: Unpack[Options]
+        self,
+        a: Model,
+        b: Optimizer,
+        c: DataLoader[A],
+        d: LRScheduler,
+        /,
+        **options: Unpack[Options],
     ) -> tuple[Model, PreparedOptimizer, PreparedLoader, PreparedScheduler]: ...
     @overload
     def __call__(
-        self, a: Model, b: Optimizer, c: LRScheduler, d: Loader, /, **options: Unpack[Options]
+        self,
+        a: Model,
+        b: Optimizer,
+        c: LRScheduler,
+        d: DataLoader[A],
+        /,
+        **options: Unpack[Options],
     ) -> tuple[Model, PreparedOptimizer, PreparedScheduler, PreparedLoader]: ...
     @overload
     def __call__(
-        self, a: Model, b: Other, c: Optimizer, d: Loader, /, **options: Unpack[Options]
+        self, a: Model, b: Other, c: Optimizer, d: DataLoader[A], /, **options: Unpack[Options]
     ) -> tuple[Model, Other, PreparedOptimizer, PreparedLoader]: ...
     @overload
     def __call__(
         self,
         a: Model,
         b: Optimizer,
-        c: Loader,
-        d: Loader,
+        c: DataLoader[A],
+        d: DataLoader[B],
         e: LRScheduler,
         /,
         **options: Unpack[Options],
@@ -83,8 +103,8 @@ class Prepare:
         a: Model,
         b: Optimizer,
         c: LRScheduler,
-        d: Loader,
-        e: Loader,
+        d: DataLoader[A],
+        e: DataLoader[B],
         /,
         **options: Unpack[Options],
     ) -> tuple[Model, PreparedOptimizer, PreparedScheduler, PreparedLoader, PreparedLoader]: ...
@@ -99,7 +119,7 @@ class Prepare:
         b: Other,
         c: Optimizer,
         d: Optimizer,
-        e: Loader,
+        e: DataLoader[A],
         /,
         **options: Unpack[Options],
     ) -> tuple[Model, Other, PreparedOptimizer, PreparedOptimizer, PreparedLoader]: ...
