@@ -1,6 +1,7 @@
 """PEFT's methods over a base that `load_weights` fills, QLoRA, and diffusers' pipelines."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -119,11 +120,15 @@ def test_qlora_resumes_bit_for_bit_and_hands_on_its_adapter(frozen, tmp_path):
     (second := job())[0].load(tmp_path / "run")
     assert torch.equal(train(*second), logits := train(*first))
     first[1].save_pretrained(tmp_path / "adapter")
-    rt, fresh, _ = job()
-    rt.load_weights(fresh, tmp_path / "adapter")
-    assert torch.equal(fresh(input_ids=tokens(1, 1)).logits, logits)
-    with pytest.raises(halfstep.CheckpointError, match="up_proj"):
-        job(seed=1)[0].load(tmp_path / "run")
+    first[0].save(tmp_path / "best", frozen=frozen)
+    for source in "adapter", "best":
+        rt, fresh, _ = job()
+        rt.load_weights(fresh, tmp_path / source)
+        assert torch.equal(fresh(input_ids=tokens(1, 1)).logits, logits)
+    rt, other, _ = job(seed=1)
+    for load in rt.load, functools.partial(rt.load_weights, other):
+        with pytest.raises(halfstep.CheckpointError, match="up_proj"):
+            load(tmp_path / "run")
 
 
 def a_pipeline_samples_and_saves_a_prepared_model(folder, **options):

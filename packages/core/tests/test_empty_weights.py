@@ -142,6 +142,8 @@ def test_a_backend_with_a_place_of_its_own_is_not_given_meta_weights():
 def through_data(model):
     model[0].weight.data.zero_()
     model[2].bias.data[1:] = 5
+    model[0].bias.data = torch.arange(64.0)
+    model[2].weight.data = torch.eye(64, 3).T
 
 
 def assigned(model):

@@ -118,13 +118,13 @@ def _load(model: nn.Module, state: dict[str, Any], template: Any) -> None:
     # A quantized layer saves its scales, and does not take them back.
     if passed_over := [key for key in getattr(misfits, "unexpected_keys", ()) if key in state]:
         live = model.state_dict()
-        if other := [key for key in passed_over if not _is_same(live.get(key), state[key])]:
+        if other := [key for key in passed_over if not is_same(live.get(key), state[key])]:
             raise ValueError(
                 f"{type(model).__name__} cannot load {some(other, 5)}, and has other values there. "
                 "Build and quantize the same base as the saved run did."
             )
 
 
-def _is_same(live: Any, saved: Any) -> bool:
+def is_same(live: Any, saved: Any) -> bool:
     both = isinstance(live, Tensor) and isinstance(saved, Tensor)
     return both and torch.equal(live.cpu(), saved.cpu())

@@ -20,6 +20,7 @@ AS_BUILT = "_halfstep_as_built"
 _OVERWRITE = {"fill_", "zero_", "copy_", "normal_", "uniform_"}
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty"}
 _IS_META = inspect.getattr_static(Tensor, "is_meta").__get__
+_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 
 
 @dataclass(eq=False)
@@ -116,6 +117,8 @@ class _SkippedWrites(TorchFunctionMode):
         if func is Tensor.__setitem__ and isinstance(args[2], (int, float)):
             # torch would put the number on the meta device, and so lose it.
             args = *args[:2], torch.tensor(args[2], dtype=args[0].dtype, device="cpu")
+        elif func == _SET_DATA and args[0].is_meta and not args[1].is_meta:
+            args = args[0], args[1].contiguous().to("meta")  # a copy, whose notes hold the values
         result = func(*args, **(kwargs or {}))
         if func == _IS_META and result and _has_storage(args[0]):
             _notes_on(args[0]).append(Write())

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from halfstep._checkpoint import boxes
 from halfstep._checkpoint.archive import unstorable
+from halfstep._checkpoint.models import is_same
 from halfstep._checkpoint.tensor_files import Stored
 from halfstep._shards import Box, own_slices, plain_part
 from halfstep._text import some
@@ -96,11 +97,8 @@ class Filling:
         keys = {self._live[key]: key for key in reversed(names)}
         for tensor, key in keys.items():
             if id(tensor) not in self._own:
-                raise ValueError(
-                    f"The model's state_dict makes {key} anew, as a quantized layer does, so it "
-                    "cannot be filled in place. Use from_pretrained or load_state_dict."
-                )
-            if not hasattr(tensor, "__tensor_flatten__") and (problem := unstorable(tensor)):
+                _require_as_stored(key, tensor, found.get(tied.pop(tensor)[0]))
+            elif not hasattr(tensor, "__tensor_flatten__") and (problem := unstorable(tensor)):
                 raise ValueError(f"{key} cannot be filled: {problem}.")
         # A file has a tied weight under one name, and an adapter may copy it under the other.
         for own in tied.values():
@@ -152,6 +150,15 @@ class Filling:
             problems.append("To keep the model's own values there, pass strict=False.")
         if problems:
             raise ValueError(" ".join(problems + transformers_names.advice_on_version(self._base)))
+
+
+def _require_as_stored(key: str, tensor: Tensor, stored: Stored | None) -> None:
+    if stored is None or not is_same(tensor, stored.read()):
+        raise ValueError(
+            f"The model's state_dict makes {key} anew, as a quantized layer does, so it cannot be "
+            "filled in place, and the file has other values. Build and quantize the same base, or "
+            "use from_pretrained or load_state_dict."
+        )
 
 
 def _equal(one: Stored, other: Stored, own: Box) -> bool:
