@@ -70,6 +70,21 @@ def test_keep_deletes_only_what_the_job_saved_or_resumed_whole(tmp_path):
     assert not theirs.exists()
 
 
+def test_a_resumed_job_rotates_the_folders_that_it_did_not_load_from(tmp_path):
+    for _ in range(3):
+        (rt := trained()[0]).load(tmp_path / "latest", missing_ok=True)
+        saved = [rt.save(tmp_path / name, keep=1) for name in ("best", "latest")]
+    assert sorted(tmp_path.glob("*/*")) == saved
+
+
+def test_two_jobs_from_one_checkpoint_keep_each_others(tmp_path):
+    start, saved = trained()[0].save(tmp_path / "start"), []
+    for _ in range(2):
+        (rt := trained()[0]).load(start)
+        saved.append(rt.save(tmp_path / "sweep", keep=1))
+    assert sorted(tmp_path.glob("*/*")) == [start, *saved]
+
+
 @pytest.mark.parametrize("late", ["optimizer 0", "scheduler 0", "loader 0", "average 0", "'noise'"])
 def test_what_comes_after_the_load_stops_the_run_until_it_is_loaded_too(late, tmp_path):
     def start(before_the_rest):

@@ -37,8 +37,9 @@ class Checkpointer:
         self._ranks = AllRanks(job.backend.collectives)
         self._pending: BackgroundSave | None = None
         self._damaged: set[Path] = set()
-        self._runs: dict[Path, str] = {}
-        """By folder, the run whose checkpoints there are this job's to delete."""
+        self._run = secrets.token_hex(8)
+        self._resumed: set[str] = set()
+        """The runs that this one goes on from, whose checkpoints it may delete like its own."""
         self._told_of_frozen = False
 
     def save(
@@ -60,7 +61,8 @@ class Checkpointer:
         )
         about = state.describe(self._job)
         about["saved"] = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        about["run"] = self._runs.setdefault(run, secrets.token_hex(8))
+        about["run"], about["resumes"] = self._run, sorted(self._resumed)
+        own = {self._run, *self._resumed}
         if background:
             self._ranks.everywhere(failure, snapshot.detach)
         draft_name, name = self._ranks.on_main(failure, folders.begin, run, about["step"])
@@ -75,7 +77,7 @@ class Checkpointer:
                 with folders.discarded_on_error(draft):
                     folders.publish(draft, run / name, self._world_size, about)
                 if keep is not None:
-                    folders.prune(run, about["run"], keep, self._damaged)
+                    folders.prune(run, own, keep, self._damaged)
 
         if background:
             failure = f"The background save to {directory} failed"
@@ -130,10 +132,10 @@ class Checkpointer:
             differences = self._ranks.everywhere(failure, restoration.unrestored_settings)
         live = latecomers.live_kinds(job)
         self._unrestored = {label: kind for label, kind in saved.items() if label not in live}
-        # A checkpoint that holds more than this job has taken over is not this job's to delete.
-        self._runs[archive.folder.parent] = (
-            secrets.token_hex(8) if self._unrestored else archive.manifest.run
-        )
+        if self._unrestored:  # It holds more than this job has taken over, and so must stay.
+            self._run, self._resumed = secrets.token_hex(8), set()
+        else:
+            self._resumed |= archive.manifest.lineage
         if self._rank == 0:
             for note in restoration.notes:
                 logger.warning(printable(f"Loading {name}: {note}."))

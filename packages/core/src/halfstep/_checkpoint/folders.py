@@ -97,12 +97,12 @@ def publish(draft: Path, target: Path, world_size: int, about: dict[str, Any]) -
     sync_folder(target.parent)
 
 
-def prune(folder: Path, run: str, keep: int, damaged: Collection[Path] = ()) -> None:
-    """Delete what is older than that run's newest `keep` checkpoints, which are not damaged."""
+def prune(folder: Path, runs: Collection[str], keep: int, damaged: Collection[Path] = ()) -> None:
+    """Delete what is older than those runs' newest `keep` checkpoints, which are not damaged."""
     for path in reversed(checkpoints_in(folder)):
         with contextlib.suppress(CheckpointError, OSError):
             # Only a manifest proves that a folder is ours to delete.
-            if (described := Manifest.read(path)).run != run:
+            if (described := Manifest.read(path)).run not in runs:
                 continue
             if keep:
                 described.check_sizes(path)

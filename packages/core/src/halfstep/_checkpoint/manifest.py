@@ -28,14 +28,20 @@ def files_of(rank: int) -> tuple[str, str]:
 class Manifest:
     world_size: int
     about: dict[str, Any]
-    """For people to read: the step, the time, the backend. Only `run` decides anything."""
+    """For people to read: the step, the time, the backend. `run` and `resumes` serve `keep`."""
     files: Mapping[str, Fingerprint]
     version: int = VERSION
 
     @property
     def run(self) -> str:
-        """Equal for the checkpoints of one run, through all its resumes."""
+        """Equal for the checkpoints that one job has saved."""
         return str(self.about.get("run", self.about.get("models")))
+
+    @property
+    def lineage(self) -> set[str]:
+        """Its run, and those that led to it through resumes."""
+        earlier = self.about.get("resumes")
+        return {self.run, *map(str, earlier if isinstance(earlier, list) else ())}
 
     def write(self, folder: Path) -> None:
         head = {"format": FORMAT, "version": VERSION, "xxh128": _BLANK}
