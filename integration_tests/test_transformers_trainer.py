@@ -145,7 +145,7 @@ def test_model_init_lets_go_of_the_last_model(stock):
     }
     ours = Trainer(**given, runtime={"backend": "cpu-bf16", **FP32})
     ours.train()
-    earlier, plain = weakref.ref(ours.model), transformers.Trainer(**given)
+    earlier, plain = weakref.ref(ours.model), runs.dividing_once(transformers.Trainer(**given))
     ours.train(), plain.train()
     gc.collect()
     assert earlier() is None

@@ -19,6 +19,11 @@ from halfstep.integrations.transformers import Trainer
 SCENARIOS = Scenarios()
 FP32 = {"precision": "fp32"}
 FP8 = {"backend": "cuda-fp8", "emulate": True, "device": "cpu", "min_features": 16}
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if hasattr(transformers.TrainingArguments, name)
+)
 
 
 def classifier():
@@ -56,9 +61,13 @@ def make(model, runtime=None, kind=None, extra=(), **settings):
     own = {} if runtime is None else {"runtime": {"backend": "cpu-bf16", **runtime}}
     kind = kind or (transformers.Trainer if runtime is None else Trainer)
     trainer = kind(model, args, train_dataset=data, eval_dataset=data[:7], **own, **dict(extra))
-    if runtime is None:  # That of transformers 5.3 has Accelerate divide the loss a second time.
-        trainer.accelerator.gradient_accumulation_steps = 1
-    return trainer
+    return dividing_once(trainer) if runtime is None else trainer
+
+
+def dividing_once(stock):
+    """That of transformers 5.3 has Accelerate divide an accumulated loss a second time."""
+    stock.accelerator.gradient_accumulation_steps = 1
+    return stock
 
 
 def trained(*arguments, **settings):
@@ -123,7 +132,7 @@ def the_options_for_speed_change_nothing():
 
 @SCENARIOS.add([llama], [classifier], [lora])
 def equals_the_stock_trainer_in_fp32(build):
-    settings = {"activation_checkpointing": build is lora}
+    settings = {CHECKPOINTING: build is lora}
     stock, ours = (trained(build(), runtime, **settings) for runtime in (None, FP32))
     assert max(logged(stock, "grad_norm")) > 0.5, "the clip never acted"
     assert_same_run(ours, stock)
