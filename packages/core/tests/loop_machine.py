@@ -225,9 +225,8 @@ class LoopMachine(RuleBasedStateMachine):
             self.position, self.resumed_at_end = self.position + 1, False
             self.skipped_in_epoch = self.skipped_last = True
             if self.resumed_midway and self.setup.second_loader == "endless":
-                self.allowed_errors.append(
-                    "did not train on it"
-                )  # which may be all that one has left
+                # The skipped batch may be all that the second loader's resumed epoch has left.
+                self.allowed_errors.append("did not train on it")
             self.run("pass_over_batch")
 
     @precondition(lambda self: self.on_last_batch)

@@ -38,6 +38,7 @@ model = rt.prepare(torch.nn.Linear(2, 2))
 found, before = [kept()], resident()
 if not os.fork():
     torch.set_num_threads(1)
+    # Larger than all that `kept` freed, so that no gap in the heap can hold it.
     os._exit(keeps([2**27]) or min(faults() for _ in range(9)) > 100)
 found.append(os.wait()[1] == 0)
 kept()

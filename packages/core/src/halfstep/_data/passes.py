@@ -167,7 +167,8 @@ class Pass:
 
     def doubt(self, micro_batch: int) -> None:
         """It counts once, however many backwards and optimizers that micro-batch has."""
-        self.unplaced += micro_batch != self._doubted_in or not self.unplaced
+        if not self.unplaced or micro_batch != self._doubted_in:
+            self.unplaced += 1
         self._doubted_in = micro_batch
 
     def untrained(self) -> bool:
